@@ -1,0 +1,109 @@
+"""The parts of TVM's tensor-level API whose names differ between its releases."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import tvm
+import tvm_ffi
+from tvm import s_tir, te, tirx
+
+tir = tirx
+
+Expr = Any
+"""A scalar expression, or a Python number that stands for one."""
+Block = s_tir.schedule.SBlockRV
+Loop = s_tir.schedule.LoopRV
+PrimFunc = tir.PrimFunc
+Schedule = s_tir.Schedule
+ScheduleError = s_tir.schedule.ScheduleError
+BlockNode = s_tir.SBlock
+Call = tvm.ir.Call
+Load = tvm.ir.TensorLoad
+
+_STACK_ELEMENTS = 4096
+_LOWER_BLOCKS = tvm.transform.Sequential(
+    [
+        s_tir.transform.LowerInitBlock(),
+        s_tir.transform.PlanAndUpdateBufferAllocationLocation(),
+        s_tir.transform.ConvertBlocksToOpaque(),
+        s_tir.transform.CompactBufferAllocation(),
+        s_tir.transform.LowerMatchBuffer(),
+        s_tir.transform.LowerOpaqueBlock(),
+    ]
+)
+
+
+def dtype_of(expr: Expr) -> str:
+    return str(expr.ty.dtype)
+
+
+def index(value: Expr) -> Expr:
+    """`value` as a 64-bit index. TVM narrows indices again wherever 32 bits are enough."""
+    return tir.const(value, "int64") if isinstance(value, int) else value
+
+
+def prim_func(tensors: Sequence[te.Tensor]) -> PrimFunc:
+    return te.create_prim_func(list(tensors), index_dtype_override="int64")
+
+
+def schedule_of(func: PrimFunc) -> Schedule:
+    return Schedule(func, error_render_level="fast")
+
+
+def get_block(schedule: Schedule, name: str) -> Block:
+    return schedule.get_sblock(name)
+
+
+def map_nodes(root: Any, kind: type, replace: Callable[[Any], Any]) -> Any:
+    """`root` with `replace` applied to each node of a kind, innermost first."""
+    return tvm_ffi.structural_map(root, (kind, replace))
+
+
+def variables_in(expr: Expr) -> list[Expr]:
+    return list(tir.analysis.undefined_vars(expr))
+
+
+def lower_blocks(schedule: Schedule) -> PrimFunc:
+    """The scheduled function as plain loops, with its small buffers on the stack.
+
+    TVM takes a buffer of 1 kB or more from its workspace allocator, and LLVM cannot keep such a
+    buffer in registers. The mark that keeps it on the stack exists only once blocks are lowered.
+    """
+
+    def on_stack(node: tir.AllocBuffer) -> tir.AllocBuffer:
+        if math.prod(int(extent) for extent in node.buffer.shape) > _STACK_ELEMENTS:
+            return node
+        marks = {**node.annotations, "disable_lower_builtin": tir.const(True)}
+        return tir.AllocBuffer(node.buffer, marks)
+
+    return map_nodes(_LOWER_BLOCKS(schedule.mod)["main"], tir.AllocBuffer, on_stack)
+
+
+def redirect_output(
+    func: PrimFunc,
+    shape: Sequence[int],
+    place: Callable[..., tuple[Sequence[Expr], Expr]],
+) -> PrimFunc:
+    """Give `func` an output of `shape`. `place` maps a store's index to (new index, condition)."""
+    *inputs, old = func.params
+    new = tir.decl_buffer([index(n) for n in shape], old.dtype, "output", layout=None)
+
+    def move(store: tir.BufferStore) -> tir.Stmt:
+        if not store.buffer.same_as(old):
+            return store
+        where, condition = place(*store.indices)
+        moved = tir.BufferStore(new, store.value, [index(i) for i in where])
+        return moved if condition is True else tir.IfThenElse(condition, moved, None)
+
+    body = map_nodes(func.body, tir.BufferStore, move)
+    return PrimFunc([*inputs, new], body, attrs=func.attrs)
+
+
+def sealed(func: PrimFunc) -> PrimFunc:
+    """`func`, marked so that no later pass fuses or schedules it again. Relax wants a root block."""
+    marks = {"op_pattern": 8, "tirx.is_scheduled": True}
+    root = s_tir.SBlockRealize([], True, BlockNode([], [], [], "root", func.body))
+    return func.with_body(root).with_attr(marks).without_attr("global_symbol")

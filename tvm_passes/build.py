@@ -1,0 +1,83 @@
+"""From a user's model to something that runs, for one set of input shapes."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import numpy as np
+import tvm
+from tvm import relax
+from tvm.target import Target
+
+from .deploy import cpu
+from .deploy.library import Manifest, with_manifest
+from .errors import Error, reported_as
+from .relax import pipeline
+from .relax.program import RelaxProgram
+from .signature import Signature
+
+
+class Program(Protocol):
+    """A model in one of the formats that `compile` reads."""
+
+    signature: Signature
+
+    def to_relax(self, signature: Signature) -> tvm.IRModule:
+        """The model for the fixed shapes of `signature`."""
+
+
+def read_program(source: Any) -> Program:
+    if isinstance(source, tvm.IRModule):
+        return RelaxProgram(source)
+    import onnx
+
+    from .onnx.read import OnnxProgram
+
+    if not isinstance(source, str | os.PathLike | onnx.ModelProto):
+        raise Error(
+            "the model must be the path of an ONNX file, an onnx.ModelProto or a Relax IRModule, "
+            f"not {type(source).__name__}"
+        )
+    return OnnxProgram(source)
+
+
+@dataclass(eq=False)
+class Build:
+    manifest: Manifest
+    module: tvm.runtime.Module
+    content: tvm.runtime.Executable | bytes
+    """What `save` writes."""
+    _local: threading.local = field(default_factory=threading.local)
+
+    def run(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
+        """Inputs are copied in, which aligns them, and outputs out, so that none is shared."""
+        if not hasattr(self._local, "main"):
+            cpu.check_runs_here(self.manifest.architecture, self.manifest.cpu_features)
+            self._local.main = relax.VirtualMachine(self.module, tvm.cpu())["main"]
+        return list(_arrays(self._local.main(*map(tvm.runtime.tensor, inputs))))
+
+
+def _arrays(result: Any) -> Iterator[np.ndarray]:
+    if isinstance(result, tvm.runtime.Tensor):
+        yield result.numpy()
+    elif isinstance(result, tvm.runtime.ShapeTuple):
+        yield np.array(result, np.int64)
+    else:
+        for part in result:
+            yield from _arrays(part)
+
+
+def build(program: Program, signature: Signature, target: Target, zero_variance: str) -> Build:
+    module, passes = program.to_relax(signature), pipeline(zero_variance)
+    # `Model.run` checks the inputs. Without its own checks a kernel builds in half the time.
+    context = tvm.transform.PassContext(config={"tirx.disable_assert": True})
+    with reported_as("TVM cannot compile the model"), target, context:
+        module = passes(module)
+        features = tuple(cpu.features(target))
+        manifest = Manifest(signature, passes.report, cpu.architecture(target), features)
+        executable = tvm.compile(with_manifest(module, manifest), target, relax_pipeline=None)
+    return Build(manifest, executable.mod, executable)

@@ -1,0 +1,1 @@
+"""Targets, and the files that a model is shipped in."""

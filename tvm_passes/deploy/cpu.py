@@ -1,0 +1,44 @@
+"""What this CPU can run, and what a target's code needs."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+from functools import cache
+
+import tvm
+from tvm.target import Target, codegen
+
+from ..errors import Error
+
+_EMITTED = re.compile(
+    r"s?sse[\d.]+a?|avx.*|fma4?|f16c|bmi2?|lzcnt|popcnt|movbe|adx|gfni|xop|tbm"
+    r"|egpr|ndd|ppx|push2pop2|ccmp|nf|cf|zu|neon|sve2?|dotprod|fullfp16"
+)
+"""Instruction sets that LLVM may use unasked. Its other features are tuning or system ones."""
+
+
+@cache
+def _host_features() -> dict[str, bool]:
+    """What the CPU reports, which under a hypervisor can be less than its name implies."""
+    features = tvm.get_global_func("tvm.codegen.llvm.GetHostCPUFeatures")()
+    return {str(name): bool(int(present)) for name, present in features.items()}
+
+
+def architecture(target: Target) -> str:
+    return str(target.attrs.get("mtriple", codegen.llvm_get_system_triple())).partition("-")[0]
+
+
+def features(target: Target) -> list[str]:
+    return sorted(str(f) for f in codegen.llvm_get_cpu_features(target) if _EMITTED.fullmatch(f))
+
+
+def lacking(needed: Iterable[str]) -> list[str]:
+    return [feature for feature in needed if not _host_features().get(feature, True)]
+
+
+def check_runs_here(arch: str, needed: Iterable[str]) -> None:
+    if arch != (here := architecture(Target("llvm"))):
+        raise Error(f"the model was compiled for {arch}, and this machine is {here}")
+    if missing := lacking(needed):
+        raise Error(f"the model needs CPU features that this machine lacks: {', '.join(missing)}")

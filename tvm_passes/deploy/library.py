@@ -1,0 +1,113 @@
+"""A saved model: one shared library for TVM's runtime, which holds a manifest.
+
+The manifest is JSON, returned by a function of the library. It is also plain text in the file,
+so `read` checks it before any of the library's code has run.
+"""
+
+from __future__ import annotations
+
+import json
+import re
+import struct
+import tempfile
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+import tvm
+from tvm import relax
+
+from ..errors import Error, reported_as
+from ..files import replacing
+from ..fold.report import Report, report_from_dict
+from ..signature import Input, Signature
+from . import cpu
+
+FORMAT = 1
+MANIFEST_FUNCTION = "tvm_passes_manifest"
+_MANIFEST = re.compile(rb'\{"tvm_passes_format": [ -~]*')
+
+
+@dataclass(frozen=True)
+class Manifest:
+    signature: Signature
+    report: Report
+    architecture: str
+    cpu_features: tuple[str, ...]
+
+    def to_json(self) -> str:
+        return json.dumps(
+            {
+                "tvm_passes_format": FORMAT,
+                "tvm_version": tvm.__version__,
+                "architecture": self.architecture,
+                "cpu_features": self.cpu_features,
+                **asdict(self.signature),
+                "report": self.report.to_dict(),
+            }
+        )
+
+
+def with_manifest(module: tvm.IRModule, manifest: Manifest) -> tvm.IRModule:
+    """Add the manifest's function to a module that is already lowered for the virtual machine."""
+    builder = relax.BlockBuilder()
+    with builder.function(MANIFEST_FUNCTION, []):
+        builder.emit_func_output(tvm.ir.StringImm(manifest.to_json()))
+    module = module.clone()
+    module.update(builder.get())
+    return module
+
+
+def write(content: tvm.runtime.Executable | bytes, path: Path) -> None:
+    """Link an executable, or copy a library that was loaded."""
+    if path.suffix != ".so":
+        raise Error(f"a library's name must end in .so, unlike {path}")
+    with replacing(path) as draft:
+        if isinstance(content, bytes):
+            draft.write_bytes(content)
+        elif tvm.support.cc.get_cc() is None:
+            raise Error("saving needs a C++ compiler as its linker: install g++, or set CXX")
+        else:
+            content.export_library(str(draft))
+
+
+def read(path: Path) -> tuple[bytes, Manifest, tvm.runtime.Module]:
+    with reported_as(f"cannot load {path}"):
+        content = path.read_bytes()
+        _check_whole(content, path)
+        manifest = _manifest(content, path)
+        cpu.check_runs_here(manifest.architecture, manifest.cpu_features)
+        # The system's loader hands back the old library if a path is loaded a second time.
+        with tempfile.NamedTemporaryFile(prefix="tvm-passes-", suffix=".so") as copy:
+            copy.write(content)
+            copy.flush()
+            return content, manifest, tvm.runtime.load_module(copy.name)
+
+
+def _check_whole(content: bytes, path: Path) -> None:
+    """Loading a library that is cut short crashes. Its table of sections comes last."""
+    if len(content) < 64 or not content.startswith(b"\x7fELF"):
+        raise Error(f"{path} is not a shared library")
+    layout = "<40xQ10xHH" if content[4] == 2 else "<32xI10xHH"
+    offset, entry_size, entries = struct.unpack_from(layout, content)
+    if len(content) < offset + entry_size * entries:
+        raise Error(f"{path} is truncated")
+
+
+def _manifest(content: bytes, path: Path) -> Manifest:
+    if not (found := _MANIFEST.search(content)):
+        raise Error(f"{path} was not saved by tvm-passes")
+    data, _ = json.JSONDecoder().raw_decode(found[0].decode())
+    if data["tvm_passes_format"] != FORMAT:
+        raise Error(
+            f"{path} has format {data['tvm_passes_format']}, and this release reads format "
+            f"{FORMAT}: upgrade tvm-passes"
+        )
+    if data["tvm_version"].split(".")[:2] != tvm.__version__.split(".")[:2]:
+        raise Error(f"{path} needs TVM {data['tvm_version']}, and {tvm.__version__} is installed")
+    inputs = tuple(Input(i["name"], i["dtype"], tuple(i["shape"])) for i in data["inputs"])
+    return Manifest(
+        Signature(inputs, tuple(data["outputs"])),
+        report_from_dict(data["report"]),
+        data["architecture"],
+        tuple(data["cpu_features"]),
+    )

@@ -1,0 +1,163 @@
+"""Tensors as kernels see them: a logical shape, and the layout that stores it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from tvm import te
+
+from .._tvm import Expr, index, tir
+
+Shape = tuple[int, ...]
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def working_dtype(dtype: str) -> str:
+    """The dtype that arithmetic on `dtype` is done in."""
+    return "float32" if dtype == "float16" else dtype
+
+
+def product_dtype(dtype: str, terms: int) -> str:
+    """The dtype in which to add up `terms` products one after another."""
+    return "float64" if terms > 1 << 16 else working_dtype(dtype)
+
+
+def unravel(flat: Expr, sizes: Sequence[int]) -> tuple[Expr, ...]:
+    """The coordinates of a row-major position."""
+    coordinates = []
+    for size in sizes[:0:-1]:
+        coordinates.append(flat % size)
+        flat = flat // size
+    return (flat, *reversed(coordinates)) if sizes else ()
+
+
+def tile_start(tile: Expr, size: int, extent: int) -> Expr:
+    """Where a tile begins. A last tile that would stick out overlaps the one before it instead."""
+    return tile * size if extent % size == 0 else tir.min(tile * size, index(extent - size))
+
+
+def stage(name: str, shape: Sequence[int], value: Callable[..., Expr]) -> te.Tensor:
+    """One TE compute. Its name is the name of its block in the schedule."""
+    return te.compute([index(n) for n in shape], lambda *i: value(*i), name=name)
+
+
+def reduce_axes(*extents: int) -> list[Expr]:
+    return [te.reduce_axis((index(0), index(n)), f"k{i}") for i, n in enumerate(extents)]
+
+
+@dataclass(frozen=True, eq=False)
+class Lane:
+    """Channel `block * width + lane`, kept in parts so that a vector access stays contiguous."""
+
+    block: Expr
+    lane: Expr
+    width: int
+
+
+@dataclass(frozen=True, eq=False)
+class Point:
+    """A position in a logical tensor. The coordinate of axis 1 may be a `Lane`."""
+
+    coordinates: tuple[Expr | Lane, ...]
+    plane: Shape | None = None
+    """If set, the last coordinate is a row-major position in these trailing axes."""
+
+    def spelled_out(self) -> tuple[Expr | Lane, ...]:
+        if self.plane is None:
+            return self.coordinates
+        return (*self.coordinates[:-1], *unravel(self.coordinates[-1], self.plane))
+
+
+@dataclass(frozen=True)
+class Array:
+    """A tensor in memory.
+
+    With `block` above 1, `[N, C, *plane]` is stored as `[N, ceil(C / block), *plane, block]`. The
+    lanes past the last channel hold no meaning, and no kernel lets them reach a real channel.
+    """
+
+    shape: Shape
+    dtype: str
+    block: int = 1
+
+    @property
+    def blocks(self) -> int:
+        return ceil_div(self.shape[1], self.block)
+
+    @property
+    def stored_shape(self) -> Shape:
+        if self.block == 1:
+            return self.shape
+        return (self.shape[0], self.blocks, *self.shape[2:], self.block)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.stored_shape)
+
+    def placeholder(self, name: str) -> te.Tensor:
+        return te.placeholder([index(n) for n in self.stored_shape], self.dtype, name)
+
+    def pack(self, values: np.ndarray) -> np.ndarray:
+        """`values`, which have the logical shape, in this layout."""
+        if self.block == 1:
+            return values
+        widths = [(0, 0)] * values.ndim
+        widths[1] = (0, -self.shape[1] % self.block)
+        split = (self.shape[0], self.blocks, self.block, *self.shape[2:])
+        return np.moveaxis(np.pad(values, widths, "edge").reshape(split), 2, -1)
+
+    def point(self, stored: Sequence[Expr]) -> Point:
+        """The logical position of a stored index."""
+        if self.block == 1:
+            return Point(tuple(stored))
+        n, block, *position, lane = stored
+        return Point((n, Lane(block, lane, self.block), *position))
+
+    def index(self, point: Point) -> tuple[Expr, ...]:
+        """The stored index of a logical position, broadcasting as numpy does."""
+        if point.plane is not None and self.shape[-len(point.plane) :] == point.plane:
+            # Running past the last axis reaches the same element with no division.
+            *outer, flat = point.coordinates
+            full = [*outer, *[0] * (len(point.plane) - 1), flat]
+            sizes = (*self.shape[: -len(point.plane)], *[0] * len(point.plane))
+        else:
+            full, sizes = list(point.spelled_out()), self.shape
+        at = [0 if n == 1 else i for n, i in zip(sizes[::-1], full[::-1], strict=False)][::-1]
+        if self.block > 1 and isinstance(at[1], Lane) and at[1].width == self.block:
+            return (at[0], at[1].block, *at[2:], at[1].lane)
+        if self.block == 1:
+            return tuple(_channel(i, n) for i, n in zip(at, self.shape, strict=True))
+        channel = _channel(at[1], self.blocks * self.block)
+        return (at[0], channel // self.block, *at[2:], channel % self.block)
+
+    def read(self, tensor: te.Tensor, point: Point) -> Expr:
+        value = tensor(*(index(i) for i in self.index(point)))
+        return value.astype(working_dtype(self.dtype))
+
+
+def _channel(coordinate: Expr | Lane, extent: int) -> Expr:
+    if not isinstance(coordinate, Lane):
+        return coordinate
+    flat = coordinate.block * coordinate.width + coordinate.lane
+    return tir.min(flat, index(extent - 1)) if extent % coordinate.width else flat
+
+
+@dataclass(frozen=True, eq=False)
+class Compute:
+    """A kernel before it is scheduled.
+
+    Every stage is indexed by tile, with the axes that stages share first, so that TVM never has
+    to work out which part of a producer a consumer reads. The last stage, "result", is too:
+    `place` says where each of its elements goes in `output`, and on what condition.
+    """
+
+    inputs: Sequence[te.Tensor]
+    result: te.Tensor
+    output: Array
+    place: Callable[..., tuple[Point, Expr]]

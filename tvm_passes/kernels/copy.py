@@ -1,0 +1,28 @@
+"""A source written out: elementwise operators, pads and changes of layout."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from .array import Array, Compute, stage
+from .source import Source
+
+
+@dataclass(frozen=True)
+class Copy:
+    """Arguments: the source's operands."""
+
+    source: Source
+    block: int
+
+
+def compute(copy: Copy) -> Compute:
+    source = copy.source
+    output = Array(source.shape, source.dtype, copy.block)
+    operands = source.formula.placeholders("x")
+    result = stage(
+        "result",
+        output.stored_shape,
+        lambda *i: source.read(operands, output.point(i)).astype(source.dtype),
+    )
+    return Compute(operands, result, output, lambda *i: (output.point(i), True))

@@ -1,0 +1,35 @@
+"""The CPU back end: `kernel(spec, machine)`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Any
+
+from ..conv import Conv
+from ..copy import Copy
+from ..dense import Dense
+from ..machine import Machine
+from ..planes import GlobalPool, InstanceNorm
+from ..sliding import Pool
+from . import conv, copy, dense, planes, sliding, winograd
+from .loops import Kernel
+
+__all__ = ["Kernel", "Spec", "kernel"]
+
+Spec = Conv | Copy | Dense | GlobalPool | InstanceNorm | Pool
+
+_RULES: dict[type, tuple[Callable[[Any, Machine], Kernel | None], ...]] = {
+    Conv: (winograd.kernel, conv.kernel, sliding.depthwise),
+    Copy: (copy.kernel,),
+    Dense: (dense.kernel,),
+    GlobalPool: (planes.global_pool,),
+    InstanceNorm: (planes.instance_norm,),
+    Pool: (sliding.pool,),
+}
+"""Tried in order. A rule returns None to decline, and the last of each row never does."""
+
+
+@lru_cache(maxsize=1024)
+def kernel(spec: Spec, machine: Machine) -> Kernel:
+    return next(filter(None, (rule(spec, machine) for rule in _RULES[type(spec)])))

@@ -1,0 +1,29 @@
+"""Schedule of a stage that has the stored shape of an array."""
+
+from __future__ import annotations
+
+from .. import copy
+from ..array import Array, working_dtype
+from ..machine import Machine
+from .loops import Kernel, Nest
+
+_ROW = 1024
+"""Longer rows are cut up, so that one long signal is shared among threads too."""
+
+
+def schedule_copy(nest: Nest, stage: str, array: Array, machine: Machine) -> None:
+    """Lanes are vectorised here. Plain rows are left to LLVM, which handles their ragged ends."""
+    loops = nest.loops(stage)
+    if array.block > 1:
+        nest.schedule.vectorize(loops.pop())
+    row = loops.pop()
+    if array.shape[-1] > _ROW:
+        loops.append(nest.schedule.split(row, [None, _ROW])[0])
+    nest.share(loops, array.size // machine.lanes(working_dtype(array.dtype)))
+
+
+def kernel(spec: copy.Copy, machine: Machine) -> Kernel:
+    compute = copy.compute(spec)
+    nest = Nest(compute)
+    schedule_copy(nest, "result", compute.output, machine)
+    return nest.kernel("elementwise" if spec.source.stored is None else "relayout")

@@ -1,0 +1,137 @@
+"""A kernel's input: a formula, seen through pads and upsamplings that are never stored whole."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from tvm import te
+
+from .._tvm import Expr, index, tir
+from .array import Array, Point, Shape, working_dtype
+from .formula import Formula
+
+Origin = tuple[Expr, list[Expr]]
+"""The coordinate that a cell comes from, and the conditions for it to come from anywhere."""
+
+
+@dataclass(frozen=True)
+class Pad:
+    """Cells added before and after each axis of the plane. Negative widths crop."""
+
+    widths: tuple[tuple[int, int], ...]
+    mode: str = "constant"
+    """Or "edge", "reflect" or "wrap", as in ONNX."""
+    fill: float = 0
+
+    def size(self, axis: int, size: int) -> int:
+        return size + sum(self.widths[axis])
+
+    def origin(self, axis: int, size: int, i: Expr) -> Origin:
+        before, after = self.widths[axis]
+        i = i - before
+        if self.mode == "constant" or max(before, after) <= 0:
+            return i, [i >= 0] * (before > 0) + [i < size] * (after > 0)
+        if self.mode == "wrap":
+            return i % size, []
+        last = index(size - 1)
+        if self.mode == "edge" or size == 1:
+            return tir.min(tir.max(i, index(0)), last), []
+        i = i % (2 * last) if max(before, after) >= size else tir.max(i, -i)
+        return tir.min(i, 2 * last - i), []
+
+
+@dataclass(frozen=True)
+class Repeat:
+    """Each cell repeated: nearest-neighbour upsampling by whole factors."""
+
+    factors: Shape
+    fill: float = 0
+
+    def size(self, axis: int, size: int) -> int:
+        return size * self.factors[axis]
+
+    def origin(self, axis: int, size: int, i: Expr) -> Origin:
+        return i // self.factors[axis], []
+
+
+@dataclass(frozen=True)
+class Spread:
+    """Zeros put between the cells, which makes a transposed convolution an ordinary one."""
+
+    strides: Shape
+    fill: float = 0
+
+    def size(self, axis: int, size: int) -> int:
+        return (size - 1) * self.strides[axis] + 1
+
+    def origin(self, axis: int, size: int, i: Expr) -> Origin:
+        stride = self.strides[axis]
+        return i // stride, [(i % stride).equal(0)] * (stride > 1)
+
+
+Remap = Pad | Repeat | Spread
+
+
+@dataclass(frozen=True)
+class Source:
+    formula: Formula
+    formula_shape: Shape
+    remaps: tuple[Remap, ...] = ()
+
+    @staticmethod
+    def of(array: Array) -> Source:
+        return Source(Formula.reading(array), array.shape)
+
+    @property
+    def dtype(self) -> str:
+        return self.formula.dtype
+
+    @property
+    def shape(self) -> Shape:
+        return (*self.formula_shape[:2], *self._planes()[-1])
+
+    @property
+    def block(self) -> int:
+        """The channel block in which it is cheapest to read."""
+        return max(self.formula.operands, key=lambda array: math.prod(array.shape)).block
+
+    @property
+    def stored(self) -> Array | None:
+        """The array that already holds this source in its working dtype, if one does."""
+        array = self.formula.operands[0]
+        ready = self == Source.of(array) and array.dtype == working_dtype(array.dtype)
+        return array if ready else None
+
+    def then(self, remap: Remap) -> Source:
+        return replace(self, remaps=(*self.remaps, remap))
+
+    def padded(self, before: Sequence[int], plane: Sequence[int], fill: float = 0) -> Source:
+        """This source with `before` cells of `fill` in front, and enough behind to fill `plane`."""
+        axes = zip(before, plane, self.shape[2:], strict=True)
+        widths = tuple((front, max(want - front - have, 0)) for front, want, have in axes)
+        return self.then(Pad(widths, fill=fill)) if any(map(any, widths)) else self
+
+    def read(self, tensors: Sequence[te.Tensor], point: Point) -> Expr:
+        """The value at `point`, in the working dtype."""
+        if not self.remaps:
+            return self.formula.evaluate(tensors, point)
+        n, channel, *position = point.spelled_out()
+        guards = []
+        for remap, plane in zip(self.remaps[::-1], self._planes()[-2::-1], strict=True):
+            origins = [remap.origin(a, plane[a], i) for a, i in enumerate(position)]
+            position = [i for i, _ in origins]
+            if conditions := [c for _, per_axis in origins for c in per_axis]:
+                guards.append((tir.all(*conditions), remap.fill))
+        value = self.formula.evaluate(tensors, Point((n, channel, *position)))
+        for inside, fill in reversed(guards):
+            value = tir.if_then_else(inside, value, tir.const(fill, working_dtype(self.dtype)))
+        return value
+
+    def _planes(self) -> list[Shape]:
+        """The plane before each remap, and after the last."""
+        planes = [self.formula_shape[2:]]
+        for remap in self.remaps:
+            planes.append(tuple(remap.size(a, size) for a, size in enumerate(planes[-1])))
+        return planes

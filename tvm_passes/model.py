@@ -1,0 +1,117 @@
+"""`compile`, `load`, and the `Model` that both return."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache, lru_cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from tvm.target import Target
+
+from .build import Build, Program, build, read_program
+from .deploy import library, profile
+from .errors import Error, reported_as
+from .fold.affine import check_zero_variance
+from .fold.report import Report
+from .relax.batch_norm import rewrite_batch_norms
+from .signature import Signature
+from .threads import check_threads, use_threads
+
+_SHAPES_KEPT = 8
+
+
+class Model:
+    """A compiled model. Get one from `compile` or `load`."""
+
+    def __init__(
+        self,
+        signature: Signature,
+        build_for: Callable[[Signature], Build],
+        report: Callable[[], Report],
+        threads: int | None,
+    ) -> None:
+        self._signature, self._build_for, self._threads = signature, build_for, threads
+        self._report = report
+        self._latest = build_for(signature) if signature.is_fixed else None
+
+    @property
+    def report(self) -> Report:
+        """What happened to each BatchNorm, and any warnings."""
+        return self._latest.manifest.report if self._latest else self._report()
+
+    def run(self, inputs: Mapping[str, Any]) -> list[np.ndarray]:
+        """The outputs, in the model's order, for arrays given by input name."""
+        signature, built = self._signature, self._latest
+        arrays = signature.arrays(inputs)
+        if built is None or not signature.is_fixed:
+            shapes = {p.name: x.shape for p, x in zip(signature.inputs, arrays, strict=True)}
+            built = self._latest = self._build_for(signature.with_shapes(shapes))
+        use_threads(self._threads)
+        with reported_as("the model failed to run"):
+            return built.run(arrays)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write one shared library, which `load` or TVM's own runtime can run."""
+        self._signature.require_fixed()
+        library.write(self._build_for(self._signature).content, Path(path))
+
+
+def compile(
+    model: Any,
+    target: str | os.PathLike[str] | Target = "host",
+    input_shapes: Mapping[str, Sequence[int]] | None = None,
+    threads: int | None = None,
+    zero_variance: str = "keep",
+) -> Model:
+    """Compile the path of an ONNX file, an `onnx.ModelProto` or a Relax `IRModule`.
+
+    `target` is a profile's name, a profile's path or a TVM target. `input_shapes` fixes open
+    dimensions by input name; if some stay open, `run` builds for each new shape on first use.
+    `threads` defaults to every core that the process may use. `zero_variance="repair"` gives a
+    BatchNorm's dead channels the mean variance of the others, which can change results.
+    """
+    return compile_program(read_program(model), target, input_shapes, threads, zero_variance)
+
+
+def compile_program(
+    program: Program,
+    target: str | os.PathLike[str] | Target,
+    input_shapes: Mapping[str, Sequence[int]] | None,
+    threads: int | None,
+    zero_variance: str,
+) -> Model:
+    check_threads(threads)
+    check_zero_variance(zero_variance)
+    resolved = profile.resolve(target)
+    signature = program.signature.with_shapes({} if input_shapes is None else input_shapes)
+    if signature.is_fixed:
+        return _fixed(build(program, signature, resolved, zero_variance), threads)
+
+    @cache
+    def report() -> Report:
+        """Before the first run. Where a BatchNorm goes does not depend on the sizes."""
+        try:
+            guessed = signature.with_shapes({p.name: p.guess() for p in signature.inputs})
+            module = program.to_relax(guessed)
+        except Error as error:
+            raise Error("this model has a report only after a run, or with input_shapes") from error
+        return rewrite_batch_norms(module, fold=True, lower=True, zero_variance=zero_variance)[1]
+
+    build_for = lru_cache(_SHAPES_KEPT)(
+        lambda fixed: build(program, fixed, resolved, zero_variance)
+    )
+    return Model(signature, build_for, report, threads)
+
+
+def _fixed(built: Build, threads: int | None) -> Model:
+    return Model(built.manifest.signature, lambda _: built, lambda: built.manifest.report, threads)
+
+
+def load(path: str | os.PathLike[str], threads: int | None = None) -> Model:
+    """Open a library that `Model.save` wrote. This runs the library's code."""
+    check_threads(threads)
+    content, manifest, module = library.read(Path(path))
+    return _fixed(Build(manifest, module, content), threads)

@@ -1,0 +1,1 @@
+"""ONNX as input: read it, check it and import it into Relax."""

@@ -1,0 +1,126 @@
+"""The operators that we convert ourselves: TVM's converters get them wrong, or hide them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import numpy as np
+from tvm import relax
+
+from ..relax.constants import to_relax
+from ..relax.values import cast, dtype
+from . import windows
+from .node import Node, Value
+from .resize import resize
+
+_PAD_MODES = {"constant": "constant", "reflect": "reflect", "edge": "replicate", "wrap": "circular"}
+
+
+def _epsilon(node: Node) -> float:
+    return float(node.attribute("epsilon", np.float32(1e-5)))
+
+
+def _channel_vectors(node: Node, names: tuple[str, ...], least_rank: int) -> list[relax.Expr]:
+    """The inputs after the first, each of which must have one value per channel."""
+    if len(sizes := node.shape(0)) < least_rank:
+        raise node.error(f"needs an input of rank {least_rank} or more, not {len(sizes)}")
+    for i, name in enumerate(names, 1):
+        if node.shape(i) != sizes[1:2]:
+            raise node.error(f"has {sizes[1]} channels, but a {name} of shape {node.shape(i)}")
+    return [node.input(i) for i in range(len(names) + 1)]
+
+
+def _batch_norm(node: Node) -> list[Value]:
+    args = _channel_vectors(node, ("scale", "bias", "mean", "variance"), least_rank=2)
+    outputs = len(node.source.outputs)
+    training = bool(node.attribute("training_mode", outputs > 1))
+    dtypes = {dtype(arg) for arg in args}
+    wide = dtypes.pop() if len(dtypes) == 1 else "float64" if "float64" in dtypes else "float32"
+    results = node.emit(
+        relax.op.nn.batch_norm(
+            *(cast(arg, dtype(arg), wide) for arg in args),
+            axis=1,
+            epsilon=_epsilon(node),
+            # ONNX weighs the old statistics by it, and Relax the new.
+            momentum=1 - node.attribute("momentum", 0.9),
+            training=training,
+        )
+    )
+    originals = [args[0], *args[3:]][:outputs]
+    return [
+        node.emit(cast(relax.TupleGetItem(results, i), wide, dtype(original)))
+        for i, original in enumerate(originals)
+    ]
+
+
+def _instance_norm(node: Node) -> relax.Expr:
+    x, scale, bias = _channel_vectors(node, ("scale", "bias"), least_rank=3)
+    if not _epsilon(node) >= 0:
+        raise node.error(f"has the epsilon {_epsilon(node):g}")
+    return relax.op.nn.instance_norm(x, scale, bias, 1, list(range(2, x.ty.ndim)), _epsilon(node))
+
+
+def _gemm(node: Node) -> relax.Expr:
+    """The factors go into the constants, so that what is left is a matmul and a bias."""
+
+    def operand(i: int, transposed: bool, factor: float) -> relax.Expr:
+        x = node.input(i)
+        factor_value = to_relax(np.asarray(factor, dtype(x)))
+        x = relax.op.permute_dims(x) if transposed else x
+        return x if factor == 1 else relax.op.multiply(x, factor_value)
+
+    a = operand(0, node.attribute("transA"), 1)
+    y = node.emit(
+        relax.op.matmul(a, operand(1, node.attribute("transB"), node.attribute("alpha", 1)))
+    )
+    beta = node.attribute("beta", 1)
+    return node.emit(relax.op.add(y, operand(2, False, beta))) if node.has(2) and beta else y
+
+
+def _clip(node: Node) -> relax.Expr:
+    y = x = node.input(0)
+    for i, (name, limit) in enumerate([("min", relax.op.maximum), ("max", relax.op.minimum)], 1):
+        bound = node.values[i] if node.has(i) else node.attribute(name)
+        if isinstance(bound, relax.Expr):
+            y = limit(y, bound)
+        elif bound is not None and not np.isnan(bound):
+            y = limit(y, to_relax(np.asarray(bound, dtype(x)).reshape(())))
+    return y
+
+
+def _pad(node: Node) -> relax.Expr:
+    x, sizes, mode = node.input(0), node.shape(0), node.attribute("mode", "constant")
+    if node.opset < 11:
+        pads, fill = node.attribute("pads"), node.attribute("value")
+    else:
+        pads, fill = node.constant(1, "pads"), node.constant(2, "fill value")
+    axes = node.constant(3, "axes")
+    axes = np.arange(len(sizes)) if axes is None else axes
+    if mode not in _PAD_MODES:
+        raise node.error(f"has the unknown mode {mode!r}")
+    if np.shape(pads) != (2 * len(axes),):
+        raise node.error(f"has {np.size(pads)} pads for {len(axes)} axes")
+    widths = np.zeros((len(sizes), 2), np.int64)
+    widths[axes] = np.reshape(pads, (2, -1)).T
+    if (crops := np.maximum(-widths, 0)).any():
+        ends = (sizes - crops[:, 1]).tolist()
+        x = relax.op.strided_slice(x, list(range(len(sizes))), crops[:, 0].tolist(), ends)
+    value = 0.0 if fill is None else float(np.ravel(fill)[0])
+    return relax.op.nn.pad(x, np.maximum(widths, 0).ravel().tolist(), _PAD_MODES[mode], value)
+
+
+CONVERTERS: dict[str, Callable[[Node], relax.Expr | list[Value]]] = {
+    "AveragePool": windows.average_pool,
+    "BatchNormalization": _batch_norm,
+    "Clip": _clip,
+    "Conv": windows.conv,
+    "ConvTranspose": windows.conv_transpose,
+    "Gemm": _gemm,
+    "GlobalAveragePool": windows.global_average_pool,
+    "GlobalMaxPool": windows.global_max_pool,
+    "InstanceNormalization": _instance_norm,
+    "MaxPool": windows.max_pool,
+    "Pad": _pad,
+    "Resize": resize,
+    "Upsample": resize,
+}

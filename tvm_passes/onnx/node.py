@@ -1,0 +1,72 @@
+"""One ONNX node, as a converter sees it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+from tvm import relax
+
+from ..errors import Error
+from ..relax.constants import to_relax
+from ..relax.values import static_shape
+
+Value = np.ndarray | relax.Expr
+"""An array if it is known at compile time."""
+
+
+def name_of(node: ir.Node) -> str:
+    """A node without a name goes by that of its first output."""
+    return node.name or next((value.name for value in node.outputs if value.name), "")
+
+
+def as_expr(value: Value) -> relax.Expr:
+    return to_relax(value) if isinstance(value, np.ndarray) else value
+
+
+@dataclass(frozen=True, eq=False)
+class Node:
+    source: ir.Node
+    values: list[Value | None]
+    opset: int
+    builder: relax.BlockBuilder
+
+    def __str__(self) -> str:
+        return f"{self.source.op_type} {name_of(self.source)!r}"
+
+    def error(self, problem: str) -> Error:
+        return Error(f"{self} {problem}")
+
+    def attribute(self, name: str, default: Any = None) -> Any:
+        attribute = self.source.attributes.get(name)
+        return default if attribute is None else attribute.value
+
+    def has(self, i: int) -> bool:
+        return i < len(self.values) and self.values[i] is not None
+
+    def input(self, i: int) -> relax.Expr:
+        return as_expr(self.values[i])
+
+    def shape(self, i: int) -> tuple[int, ...]:
+        value = self.values[i]
+        sizes = value.shape if isinstance(value, np.ndarray) else static_shape(self.input(i).ty)
+        if sizes is None:
+            raise self.error("has an input whose shape depends on the data")
+        return sizes
+
+    def constant(self, i: int, what: str) -> np.ndarray | None:
+        """An input that must be known at compile time. None if it is left out or empty."""
+        if not self.has(i):
+            return None
+        if not isinstance(value := self.values[i], np.ndarray):
+            raise self.error(f"must have constant {what}")
+        return value if value.size else None
+
+    def emit(self, expr: relax.Expr) -> relax.Var:
+        """Bind `expr` under the node's own name, to the letter, so that reports can use it."""
+        expr = self.builder.normalize(expr)
+        var = relax.Var(name_of(self.source), expr.ty)
+        self.builder.emit_normalized(relax.VarBinding(var, expr))
+        return var

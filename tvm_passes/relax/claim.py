@@ -1,0 +1,170 @@
+"""Replace each fusion by a call to one of our kernels, keeping tensors channel-blocked between."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import numpy as np
+import tvm
+from tvm import relax
+
+from ..kernels import cpu
+from ..kernels.array import Array, working_dtype
+from ..kernels.copy import Copy
+from ..kernels.machine import Machine
+from ..kernels.source import Source
+from ..kernels.weights import Packing
+from .constants import to_relax
+from .elementwise import Bound, read_formula
+from .fuse import Fusion, fusions
+from .graph import Graph, functions, map_blocks, tidied
+from .layout import CARRIERS, tensor_inputs
+from .values import FLOATS, cast, dtype, is_static, shape
+
+
+def claim(machine: Machine) -> tvm.transform.Pass:
+    def transform(module: tvm.IRModule, _: tvm.transform.PassContext) -> tvm.IRModule:
+        builder = relax.BlockBuilder(module)
+        changed = {
+            name: map_blocks(graph.function, _Claimer(graph, builder, machine).claim)
+            for name, graph in functions(module)
+        }
+        return tidied(builder.get(), changed)
+
+    return tvm.transform.module_pass(transform, opt_level=0, name="tvm_passes.Claim")
+
+
+class _Claimer:
+    """Rewrites the blocks of one function.
+
+    A variable of the original function always means the plain layout. If its value is computed
+    blocked, the variable is bound, by a copy, only once something needs it plain.
+    """
+
+    def __init__(self, graph: Graph, builder: relax.BlockBuilder, machine: Machine) -> None:
+        self.graph, self.builder, self.machine = graph, builder, machine
+        self.bindings: list[relax.Binding] = []
+        self.blocked: dict[relax.Expr, tuple[relax.Var, Array]] = {}
+        self.unbound: set[relax.Var] = set()
+
+    def claim(self, block: relax.BindingBlock) -> list[relax.Binding]:
+        if not isinstance(block, relax.DataflowBlock):
+            return list(block.bindings)
+        self.bindings, self.blocked, self.unbound = [], {}, set()
+        order = {binding.var: i for i, binding in enumerate(block.bindings)}
+        found = {fusion.result: fusion for fusion in fusions(self.graph, list(order))}
+        fused = {var for fusion in found.values() for var in fusion.members()}
+        for binding in block.bindings:
+            var = binding.var
+            if var in found:
+                if not self.emit_fusion(found[var]):
+                    for member in sorted(found[var].members(), key=order.__getitem__):
+                        self.keep(block.bindings[order[member]])
+            elif var not in fused and not self.carry(var):
+                self.keep(binding)
+            if not isinstance(var, relax.DataflowVar):
+                self.plain(var)
+        return self.bindings
+
+    def keep(self, binding: relax.Binding) -> None:
+        """Leave a binding to the fallback."""
+        for var in relax.analysis.free_vars(binding.value):
+            self.plain(var)
+        self.bindings.append(binding)
+
+    def plain(self, value: relax.Expr) -> relax.Expr:
+        if value in self.unbound:
+            self.unbound.remove(value)
+            stored, array = self.blocked[value]
+            copy = self.call(self.kernel(Copy(Source.of(array), 1)), [stored])
+            self.bindings.append(relax.VarBinding(value, copy))
+        return value
+
+    def stored(self, value: relax.Expr) -> tuple[relax.Expr, Array]:
+        """`value` in the layout in which it was computed."""
+        return self.blocked.get(value) or (value, Array(shape(value), dtype(value)))
+
+    def define(self, var: relax.Var, value: relax.Expr, array: Array) -> None:
+        name = var
+        if array.block > 1:
+            name = relax.DataflowVar(var.name, relax.TensorType(array.stored_shape, array.dtype))
+            self.blocked[var] = name, array
+            self.unbound.add(var)
+        self.bindings.append(relax.VarBinding(name, value))
+
+    def kernel(self, spec: cpu.Spec) -> cpu.Kernel:
+        return cpu.kernel(spec, self.machine)
+
+    def call(self, kernel: cpu.Kernel, args: list[relax.Expr]) -> relax.Expr:
+        name = self.builder.add_func(kernel.func, f"tvm_passes_{kernel.name}")
+        ty = relax.TensorType(kernel.output.stored_shape, kernel.output.dtype)
+        return relax.call_tir(name, relax.Tuple(args), ty)
+
+    def formula(
+        self, root: relax.Expr, members: list[relax.Var], result: relax.Var | None = None
+    ) -> Bound:
+        def operand(value: relax.Expr) -> tuple[relax.Expr, Array]:
+            rank, known = root.ty.ndim, self.graph.constant(value)
+            if known is not None and rank > 2 and dtype(value) in FLOATS:
+                # In whole vectors, a bias is one load even where the channels do not fill one.
+                sizes = (1,) * (rank - known.ndim) + known.shape
+                if known.size == sizes[1] > 1 and value is not root:
+                    lanes = self.machine.lanes(working_dtype(dtype(value)))
+                    array = Array(sizes, dtype(value), lanes)
+                    return to_relax(array.pack(known.reshape(sizes))), array
+            if value.ty.ndim < rank:
+                return self.plain(value), Array(shape(value), dtype(value))
+            return self.stored(value)
+
+        return read_formula(self.graph, root, set(members), result, operand)
+
+    def emit_fusion(self, fusion: Fusion) -> bool:
+        """False for elementwise operators on plain tensors, which TVM can fuse with others."""
+        prologue = self.formula(fusion.source, fusion.prologue)
+        remaps = tuple(reversed(fusion.remaps.values()))
+        source, args = Source(prologue.formula, shape(fusion.source), remaps), list(prologue.args)
+        if fusion.anchor is None:
+            if source.block == 1 and not remaps:
+                return False
+            kernel = self.kernel(Copy(source, source.block))
+        else:
+            anchor, op = fusion.anchor
+            epilogue = self.formula(fusion.result, fusion.epilogue, anchor)
+            kernel = self.kernel(op.spec(source, epilogue.formula))
+            if op.weights is not None:
+                args.append(self.packed(op.weights, kernel.weights))
+            args += [*map(self.plain, op.vectors), *epilogue.args]
+        self.define(fusion.result, self.call(kernel, args), kernel.output)
+        return True
+
+    def packed(self, weights: relax.Expr | np.ndarray, packing: Packing | None) -> relax.Expr:
+        """Weights that arrive at run time are packed on each call, by the fallback."""
+        if isinstance(weights, np.ndarray):
+            return to_relax(packing.apply(weights) if packing else weights)
+        value = self.plain(weights)
+        if packing is None:
+            return value
+        widths = [0, packing.rows - shape(weights)[0]] + [0, 0] * (weights.ty.ndim - 1)
+        value = relax.op.nn.pad(cast(value, dtype(weights), packing.dtype), widths)
+        return relax.op.permute_dims(relax.op.reshape(value, packing.split), packing.order)
+
+    def carry(self, var: relax.Var) -> bool:
+        """Compute `var` from its blocked inputs, if it has one and its operator can."""
+        if not (call := self.graph.call(var, *CARRIERS)) or not is_static(var):
+            return False
+        inputs = tensor_inputs(self.graph, call)
+        arrays = [self.blocked[value][1] for value in inputs if value in self.blocked]
+        if not arrays or not all(is_static(value) for value in inputs):
+            return False
+        block = max(arrays, key=lambda array: array.size).block
+
+        def blocked(value: relax.Expr) -> relax.Expr:
+            stored, array = self.stored(value)
+            if array.block == block:
+                return stored
+            return self.call(self.kernel(Copy(Source.of(array), block)), [stored])
+
+        value = CARRIERS[call.name](self.graph, call, block, blocked)
+        if value is not None:
+            self.define(var, value, replace(arrays[0], shape=shape(var), block=block))
+        return value is not None

@@ -1,0 +1,73 @@
+"""Constant expressions, worked out in numpy. TVM's own pass builds a kernel for each."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import tvm
+from tvm import relax
+
+from .values import ints, operator, static_shape
+
+_RESHAPES = ("reshape", "expand_dims", "squeeze", "flatten")
+_EXACT: dict[str, Callable[..., np.ndarray]] = {
+    **dict.fromkeys(_RESHAPES, lambda _, shape, x: x.reshape(shape)),
+    "astype": lambda _, shape, x: x,
+    "broadcast_to": lambda _, shape, x: np.broadcast_to(x, shape),
+    "permute_dims": lambda attrs, shape, x: x.transpose(attrs.axes and ints(attrs.axes)),
+    "full": lambda _, shape, x: np.full(shape, x),
+    "zeros": lambda _, shape: np.zeros(shape),
+    "ones": lambda _, shape: np.ones(shape),
+    "isnan": lambda _, shape, x: np.isnan(x),
+    "where": lambda _, shape, *args: np.where(*args),
+}
+_FLOAT_ARITHMETIC: dict[str, np.ufunc] = {
+    "add": np.add,
+    "subtract": np.subtract,
+    "multiply": np.multiply,
+    "divide": np.divide,
+    "negative": np.negative,
+    "sqrt": np.sqrt,
+}
+
+
+def to_numpy(constant: tvm.ir.GenericConst) -> np.ndarray | None:
+    tensor = constant.value
+    if not isinstance(tensor, tvm.runtime.Tensor):
+        return None
+    shareable = tensor.device == tvm.cpu() and str(tensor.dtype).startswith(("float32", "float64"))
+    return np.from_dlpack(tensor) if shareable else tensor.numpy()
+
+
+def to_relax(array: np.ndarray) -> tvm.ir.GenericConst:
+    """Unlike `relax.const` on an array, this never narrows float64 or int64."""
+    return relax.const(tvm.runtime.tensor(np.asarray(array, order="C")))
+
+
+def evaluate(
+    value: relax.Expr, ty: Any, known: Callable[[relax.Expr], np.ndarray | None]
+) -> np.ndarray | None:
+    """The array that a binding of type `ty` holds, if its arguments are `known`."""
+    if isinstance(value, relax.Var | tvm.ir.GenericConst):
+        return known(value)
+    name = operator(value)
+    if name not in _EXACT and name not in _FLOAT_ARITHMETIC:
+        return None
+    args = []
+    for arg in value.args:
+        if isinstance(arg.ty, relax.TensorType):
+            if (array := known(arg)) is None:
+                return None
+            args.append(array)
+    if (shape := static_shape(ty)) is None:
+        return None
+    with np.errstate(all="ignore"):
+        if name in _EXACT:
+            result = _EXACT[name](value.attrs, shape, *args)
+        elif "float" in str(ty.dtype):
+            result = _FLOAT_ARITHMETIC[name](*args)
+        else:
+            return None
+        return np.asarray(result, str(ty.dtype))

@@ -1,0 +1,156 @@
+"""Reading a Relax function as a graph, and writing it back with some bindings changed."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import tvm
+from tvm import relax
+
+from . import constants
+from .values import operator
+
+Rule = Callable[["Graph", relax.Var], "relax.Expr | None"]
+"""Gives a variable a new value of the same type, or returns None to leave it."""
+
+
+@dataclass(frozen=True, eq=False)
+class Call:
+    """A call to an operator. Unlike a Relax expression, it can be tested with `if`."""
+
+    name: str
+    """The last part of the operator's name: "conv2d", "add"."""
+    op: tvm.ir.Op
+    args: tuple[relax.Expr, ...]
+    attrs: Any
+    ty: Any
+
+
+class Graph:
+    """The bindings of a function, its branches included."""
+
+    def __init__(self, function: relax.Function, module: tvm.IRModule) -> None:
+        self.function, self.module = function, module
+        self.values: dict[relax.Var, relax.Expr] = {}
+        self.users: dict[relax.Var, list[relax.Var | None]] = defaultdict(list)
+        """Each user once. None stands for a result, a condition or a cast."""
+        self._constants: dict[relax.Var, np.ndarray] = {}
+        self._calls: dict[relax.Var, Call] = {}
+        self._read(function.body)
+
+    def _read(self, body: relax.SeqExpr) -> None:
+        for block in body.blocks:
+            for binding in block.bindings:
+                var, value = binding.var, binding.value
+                if isinstance(binding, relax.MatchCast):
+                    self._use(value, None)
+                    continue
+                self.values[var] = value
+                if isinstance(value, relax.If):
+                    self._use(value.cond, None)
+                    self._read(value.true_branch)
+                    self._read(value.false_branch)
+                elif isinstance(value, relax.Function):
+                    self._read(value.body)
+                else:
+                    self._use(value, var)
+                    if name := operator(value):
+                        args = tuple(value.args)
+                        self._calls[var] = Call(name, value.op, args, value.attrs, var.ty)
+                    if (array := constants.evaluate(value, var.ty, self.constant)) is not None:
+                        self._constants[var] = array
+        self._use(body.body, None)
+
+    def _use(self, expr: relax.Expr, user: relax.Var | None) -> None:
+        for var in relax.analysis.free_vars(expr):
+            self.users[var].append(user)
+
+    def constant(self, expr: relax.Expr) -> np.ndarray | None:
+        """The value of `expr`, if numpy can work it out now. It must not be written to."""
+        if isinstance(expr, tvm.ir.GenericConst):
+            return constants.to_numpy(expr)
+        return self._constants.get(expr)
+
+    def call(self, expr: relax.Expr, *operators: str) -> Call | None:
+        """The call that defines `expr`, if it is to one of `operators`."""
+        call = self._calls.get(expr)
+        return call if call and call.name in operators else None
+
+    def only_user(self, var: relax.Var) -> relax.Var | None:
+        users = self.users[var]
+        return users[0] if len(users) == 1 else None
+
+
+def functions(module: tvm.IRModule) -> Iterator[tuple[tvm.ir.GlobalVar, Graph]]:
+    """The Relax functions in order of name, but for those that another code generator owns."""
+    for name, function in sorted(module.functions_items(), key=lambda item: item[0].name_hint):
+        if isinstance(function, relax.Function) and "Codegen" not in function.attrs:
+            yield name, Graph(function, module)
+
+
+def map_blocks(
+    function: relax.Function, change: Callable[[relax.BindingBlock], Iterable[relax.Binding]]
+) -> relax.Function:
+    """`function` with new bindings in each block. They may nest calls, and dead ones are dropped."""
+
+    def descend(binding: relax.Binding) -> relax.Binding:
+        value = binding.value
+        if isinstance(value, relax.If):
+            branches = sequence(value.true_branch), sequence(value.false_branch)
+            return relax.VarBinding(binding.var, relax.If(value.cond, *branches))
+        if isinstance(value, relax.Function):
+            return relax.VarBinding(binding.var, rebuilt(value))
+        return binding
+
+    def sequence(body: relax.SeqExpr) -> relax.SeqExpr:
+        blocks = [type(block)([descend(b) for b in change(block)]) for block in body.blocks]
+        return relax.SeqExpr(blocks, body.body)
+
+    def rebuilt(f: relax.Function) -> relax.Function:
+        return relax.Function(f.params, sequence(f.body), f.ret_ty, f.is_pure, f.attrs)
+
+    return rebuilt(function)
+
+
+def tidied(module: tvm.IRModule, changed: dict[tvm.ir.GlobalVar, relax.Function]) -> tvm.IRModule:
+    """A copy of `module` with the functions that `map_blocks` made."""
+    if not changed:
+        return module
+    module = module.clone()
+    for name, function in changed.items():
+        module[name] = function
+    module = relax.transform.Normalize()(module)
+    for name in changed:
+        module[name] = relax.analysis.remove_all_unused(module[name])
+    return module
+
+
+def with_values(function: relax.Function, new: dict[relax.Var, relax.Expr]) -> relax.Function:
+    return map_blocks(
+        function,
+        lambda block: (
+            relax.VarBinding(b.var, new[b.var]) if b.var in new else b for b in block.bindings
+        ),
+    )
+
+
+def rule_pass(name: str, *rules: Rule) -> tvm.transform.Pass:
+    """A pass that gives each binding to the first rule that takes it."""
+
+    def transform(module: tvm.IRModule, _: tvm.transform.PassContext) -> tvm.IRModule:
+        changed = {}
+        for global_var, graph in functions(module):
+            new = {}
+            for var in graph.values:
+                results = (rule(graph, var) for rule in rules)
+                if (value := next((r for r in results if r is not None), None)) is not None:
+                    new[var] = value
+            if new:
+                changed[global_var] = with_values(graph.function, new)
+        return tidied(module, changed)
+
+    return tvm.transform.module_pass(transform, opt_level=0, name=f"tvm_passes.{name}")

@@ -1,0 +1,190 @@
+"""Which Relax calls have a kernel, and the spec of each."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+from tvm import relax
+
+from ..kernels.array import Array
+from ..kernels.conv import Conv
+from ..kernels.cpu import Spec
+from ..kernels.dense import Dense
+from ..kernels.formula import Formula
+from ..kernels.planes import GlobalPool, InstanceNorm
+from ..kernels.sliding import Pool
+from ..kernels.source import Pad, Remap, Repeat, Source, Spread
+from ..kernels.window import Window
+from .constants import to_relax
+from .graph import Call, Graph
+from .values import (
+    AVERAGE_POOLS,
+    CONVS,
+    FLOATS,
+    MAX_POOLS,
+    TRANSPOSED_CONVS,
+    dtype,
+    ints,
+    is_static,
+    plane_letters,
+    shape,
+)
+
+_PAD_MODES = {"constant": "constant", "reflect": "reflect", "replicate": "edge", "circular": "wrap"}
+
+
+@dataclass(frozen=True, eq=False)
+class Operator:
+    """A call that a kernel can compute from its first argument."""
+
+    spec: Callable[[Source, Formula], Spec]
+    """Takes that argument, with its prologue, and the epilogue."""
+    weights: relax.Expr | np.ndarray | None = None
+    vectors: Sequence[relax.Expr] = field(default_factory=tuple)
+    """Arguments that the kernel takes as they are."""
+    reads_remaps: bool = False
+
+
+def _channels_first(call: Call, *attributes: str) -> bool:
+    layout = "NC" + plane_letters(call.args[0].ty.ndim - 2)
+    return all(getattr(call.attrs, name) == layout for name in attributes)
+
+
+def _window(call: Call, kernel: Sequence[int]) -> Window:
+    a, rank = call.attrs, len(kernel)
+    pads = ints(a.padding)
+    geometry = ints(a.strides), ints(a.dilation), pads[:rank], pads[rank:]
+    return Window(tuple(kernel), *geometry, shape(call)[2:])
+
+
+def _plain_conv(call: Call, order: str) -> bool:
+    x, w = call.args
+    return (
+        _channels_first(call, "data_layout", "out_layout")
+        and call.attrs.kernel_layout == order + plane_letters(x.ty.ndim - 2)
+        and is_static(w, [dtype(x)])
+        and dtype(call) == dtype(x)
+    )
+
+
+def _conv(graph: Graph, call: Call) -> Operator | None:
+    if not _plain_conv(call, "OI"):
+        return None
+    w, groups = call.args[1], int(call.attrs.groups)
+    known, window = graph.constant(w), _window(call, shape(w)[2:])
+    return Operator(
+        lambda x, epilogue: Conv(x, shape(call)[1], groups, window, epilogue, known is not None),
+        w if known is None else known,
+        reads_remaps=True,
+    )
+
+
+def _transposed_conv(graph: Graph, call: Call) -> Operator | None:
+    """An ordinary convolution, with mirrored weights, of the input with zeros between its cells."""
+    if not _plain_conv(call, "IO") or (w := graph.constant(call.args[1])) is None:
+        return None
+    groups, kernel, given = int(call.attrs.groups), w.shape[2:], _window(call, w.shape[2:])
+    w = w.reshape(groups, -1, *w.shape[1:]).swapaxes(1, 2).reshape(shape(call)[1], -1, *kernel)
+    ones, zeros = (1,) * len(kernel), (0,) * len(kernel)
+    window = Window(kernel, ones, given.dilations, zeros, zeros, given.output)
+    before = [span - 1 - pad for span, pad in zip(window.reach(ones), given.before, strict=True)]
+
+    def spec(x: Source, epilogue: Formula) -> Conv:
+        x = x.then(Spread(given.strides)).padded(before, window.reach(window.output))
+        return Conv(x, shape(call)[1], groups, window, epilogue)
+
+    return Operator(spec, np.flip(w, tuple(range(2, w.ndim))), reads_remaps=True)
+
+
+def _dense(graph: Graph, call: Call) -> Operator | None:
+    x, w = call.args
+    if not is_static(w, [dtype(x)]) or w.ty.ndim != 2 or dtype(call) != dtype(x):
+        return None
+    known = graph.constant(w)
+    return Operator(
+        lambda x, epilogue: Dense(x, shape(w)[1], epilogue, known is not None),
+        w if known is None else known,
+    )
+
+
+def _pool(graph: Graph, call: Call) -> Operator | None:
+    if not _channels_first(call, "layout", "out_layout"):
+        return None
+    kind = "max" if call.name in MAX_POOLS else "average"
+    window, count_pads = (
+        _window(call, ints(call.attrs.pool_size)),
+        bool(call.attrs.count_include_pad),
+    )
+    whole = window.kernel == shape(call.args[0])[2:] and set(window.dilations) == {1}
+    if whole and not any(window.before + window.after):
+        return Operator(lambda x, epilogue: GlobalPool(x, kind, True, epilogue))
+    return Operator(
+        lambda x, epilogue: Pool(x, kind, window, epilogue, count_pads), reads_remaps=True
+    )
+
+
+def _is_plane(axes: Sequence[int] | None, x: relax.Expr) -> bool:
+    rank = x.ty.ndim
+    return rank > 2 and sorted(axis % rank for axis in ints(axes or ())) == list(range(2, rank))
+
+
+def _global_pool(graph: Graph, call: Call) -> Operator | None:
+    if not _is_plane(call.attrs.axis, call.args[0]):
+        return None
+    kind, keepdims = "max" if call.name == "max" else "average", bool(call.attrs.keepdims)
+    return Operator(lambda x, epilogue: GlobalPool(x, kind, keepdims, epilogue))
+
+
+def _instance_norm(graph: Graph, call: Call) -> Operator | None:
+    (x, *vectors), a = call.args, call.attrs
+    if not _is_plane(a.axes, x) or a.channel_axis % x.ty.ndim != 1:
+        return None
+    for i, (given, neutral) in enumerate([(a.scale, 1), (a.center, 0)]):
+        if not given:
+            vectors[i] = to_relax(np.full(shape(x)[1], neutral, dtype(x)))
+    if not all(is_static(vector) for vector in vectors):
+        return None
+    scale, bias = (Array(shape(vector), dtype(vector)) for vector in vectors)
+    return Operator(
+        lambda x, epilogue: InstanceNorm(x, scale, bias, float(a.epsilon), epilogue),
+        vectors=vectors,
+    )
+
+
+READERS: dict[str, Callable[[Graph, Call], Operator | None]] = {
+    **dict.fromkeys(CONVS, _conv),
+    **dict.fromkeys(TRANSPOSED_CONVS, _transposed_conv),
+    **dict.fromkeys(MAX_POOLS + AVERAGE_POOLS, _pool),
+    "matmul": _dense,
+    "mean": _global_pool,
+    "max": _global_pool,
+    "instance_norm": _instance_norm,
+}
+
+
+def read_operator(graph: Graph, var: relax.Var) -> Operator | None:
+    if not (call := graph.call(var, *READERS)):
+        return None
+    name = call.name
+    dtypes = (*FLOATS, "int8", "uint8") if name in MAX_POOLS else FLOATS
+    if not is_static(var, dtypes) or not is_static(call.args[0], dtypes):
+        return None
+    return READERS[name](graph, call)
+
+
+def read_remap(graph: Graph, var: relax.Var) -> Remap | None:
+    """The pad or upsampling of the plane that `var` is."""
+    call = graph.call(var, "pad", "repeat")
+    if not call or not is_static(var) or not is_static(call.args[0]) or var.ty.ndim < 3:
+        return None
+    if call.name == "repeat":
+        axis = int(call.attrs.axis) % var.ty.ndim
+        factors = tuple(int(call.attrs.repeats) if a == axis else 1 for a in range(2, var.ty.ndim))
+        return Repeat(factors) if axis >= 2 else None
+    widths = ints(call.attrs.pad_width)
+    if any(widths[:4]):
+        return None
+    pairs = tuple(zip(widths[4::2], widths[5::2], strict=True))
+    return Pad(pairs, _PAD_MODES[str(call.attrs.pad_mode)], float(call.attrs.pad_value))

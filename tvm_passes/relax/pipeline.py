@@ -1,0 +1,102 @@
+"""The Relax pipeline that is registered as "tvm_passes"."""
+
+from __future__ import annotations
+
+import warnings
+
+import tvm
+from tvm import relax
+from tvm.relax.backend.cpu_generic import pipeline as cpu_pipeline
+from tvm.target import Target
+
+from ..errors import Error
+from ..fold.affine import check_zero_variance
+from ..fold.report import Report, joined
+from ..kernels.machine import Machine
+from .batch_norm import rewrite_batch_norms
+from .canonicalize import canonicalize
+from .claim import claim
+from .fallback import schedule_rest
+from .graph import functions
+from .values import AVERAGE_POOLS, CONVS, MAX_POOLS, TRANSPOSED_CONVS, static_shape
+from .widen import widen_sums
+
+NAME = "tvm_passes"
+
+
+def _passes(target: Target) -> list[tvm.transform.Pass]:
+    """Everything after the BatchNorms."""
+    machine, stock = Machine.of(target), relax.transform
+    return [
+        # Canonicalize
+        stock.ConvertToDataflow(min_size=1),
+        stock.CanonicalizeBindings(),
+        *canonicalize(),
+        stock.FoldConstant(),
+        stock.CanonicalizeBindings(),
+        # Our kernels
+        claim(machine),
+        # Fallback
+        widen_sums(),
+        *cpu_pipeline.library_dispatch_passes(target),
+        stock.LegalizeOps(),
+        stock.AnnotateTIROpPattern(),
+        stock.FoldConstant(),
+        stock.FuseOps(),
+        stock.FuseTIR(),
+        stock.DeadCodeElimination(),
+        # Lower for the virtual machine. Reshapes become views, so they are not scheduled.
+        *cpu_pipeline.dataflow_lower_passes(target),
+        stock.DeadCodeElimination(),
+        schedule_rest(machine),
+        *cpu_pipeline.finalize_passes(target),
+    ]
+
+
+@tvm.transform.module_pass(opt_level=0, name=NAME)
+class _Pipeline:
+    def __init__(self, zero_variance: str) -> None:
+        self._zero_variance = zero_variance
+        self.report = Report()
+
+    def transform_module(self, module: tvm.IRModule, _: tvm.transform.PassContext) -> tvm.IRModule:
+        target = Target.current(allow_none=True) or Target("llvm")
+        if target.kind.name != "llvm":
+            raise Error(
+                f"the pipeline has kernels for llvm targets only, not {target.kind.name}; "
+                "run FoldBatchNorm and LowerBatchNorm before TVM's own pipeline instead"
+            )
+        module, report = rewrite_batch_norms(
+            module, fold=True, lower=True, zero_variance=self._zero_variance
+        )
+        self.report = joined(report, _symbolic_shapes(module))
+        with target:
+            return tvm.transform.Sequential(_passes(target))(module)
+
+
+def _symbolic_shapes(module: tvm.IRModule) -> Report:
+    heavy = (*CONVS, *TRANSPOSED_CONVS, *MAX_POOLS, *AVERAGE_POOLS, "matmul", "instance_norm")
+    names = [
+        str(var.name)
+        for _, graph in functions(module)
+        for var in graph.values
+        if graph.call(var, *heavy) and static_shape(var.ty) is None
+    ]
+    if not names:
+        return Report()
+    warning = (
+        f"operators with symbolic shapes are left to TVM and will be slow ({len(names)}, the first "
+        f"being {names[0]!r}): fix the shapes to get the kernels of tvm_passes"
+    )
+    warnings.warn(warning, stacklevel=1)
+    return Report(warnings=(warning,))
+
+
+def pipeline(zero_variance: str = "keep") -> tvm.transform.Pass:
+    """A pass for `tvm.compile(..., relax_pipeline=...)`. Its `.report` describes its last run."""
+    check_zero_variance(zero_variance)
+    return _Pipeline(zero_variance)
+
+
+if NAME not in relax.pipeline.PIPELINE_MAP:
+    relax.register_pipeline(NAME)(pipeline)

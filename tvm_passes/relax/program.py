@@ -1,0 +1,56 @@
+"""A Relax module as the input of `compile`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import tvm
+from tvm import relax
+
+from ..errors import Error
+from ..signature import Input, Signature
+from .params import bind_attached_params
+from .values import dtype
+
+
+class RelaxProgram:
+    def __init__(self, module: tvm.IRModule) -> None:
+        if not isinstance(module["main"] if "main" in module else None, relax.Function):
+            raise Error("the module has no Relax function named 'main'")
+        self._module = bind_attached_params(module)
+        main = self._module["main"]
+        outputs = tuple(f"output_{i}" for i in range(_count_tensors(main.ret_ty)))
+        self.signature = Signature(tuple(map(_input, main.params)), outputs)
+        if len({port.name for port in self.signature.inputs}) < len(main.params):
+            raise Error("two parameters of 'main' have the same name")
+
+    def to_relax(self, signature: Signature) -> tvm.IRModule:
+        module = self._module.clone()
+        sizes: dict[tvm.ir.Var, int] = {}
+        for param, port in zip(module["main"].params, signature.inputs, strict=True):
+            for size, n in zip(param.ty.shape.values, port.shape or (), strict=True):
+                if isinstance(size, tvm.ir.Var):
+                    known = next((m for var, m in sizes.items() if var.same_as(size)), None)
+                    if known is None:
+                        sizes[size] = int(n or 0)
+                    elif known != n:
+                        raise Error(f"dimension {size.name!r} is given as both {known} and {n}")
+        if sizes:
+            module["main"] = module["main"].bind_symbolic_vars(sizes)
+        return module
+
+
+def _input(param: relax.Var) -> Input:
+    ty = param.ty
+    if not isinstance(ty, relax.TensorType) or not isinstance(ty.shape, relax.ShapeExpr):
+        raise Error(f"parameter {param.name!r} of 'main' is not a tensor with a declared shape")
+    sizes = (int(n) if isinstance(n, tvm.tirx.IntImm) else None for n in ty.shape.values)
+    return Input(str(param.name), dtype(param), tuple(sizes))
+
+
+def _count_tensors(ty: Any) -> int:
+    if isinstance(ty, tvm.ir.TupleType):
+        return sum(map(_count_tensors, ty.fields))
+    if not isinstance(ty, relax.TensorType):
+        raise Error(f"'main' returns a {ty}, which is not a tensor")
+    return 1

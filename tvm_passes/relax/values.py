@@ -1,0 +1,62 @@
+"""Questions about one Relax value, and the names of the operators that come in families."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import tvm
+from tvm import relax
+
+FLOATS = ("float16", "float32", "float64")
+CONVS = ("conv1d", "conv2d", "conv3d")
+TRANSPOSED_CONVS = tuple(f"{conv}_transpose" for conv in CONVS)
+MAX_POOLS = ("max_pool1d", "max_pool2d", "max_pool3d")
+AVERAGE_POOLS = ("avg_pool1d", "avg_pool2d", "avg_pool3d")
+
+
+def operator(value: relax.Expr | None) -> str | None:
+    """The last part of the name of the operator that `value` calls: "conv2d", "add"."""
+    if isinstance(value, relax.Call) and isinstance(value.op, tvm.ir.Op):
+        return str(value.op.name).rpartition(".")[2]
+    return None
+
+
+def static_shape(ty: Any) -> tuple[int, ...] | None:
+    if not isinstance(ty, relax.TensorType) or not isinstance(ty.shape, relax.ShapeExpr):
+        return None
+    sizes = list(ty.shape.values)
+    return ints(sizes) if all(isinstance(n, tvm.tirx.IntImm) for n in sizes) else None
+
+
+def shape(expr: relax.Expr) -> tuple[int, ...]:
+    """The shape of a tensor that is known to have a static one."""
+    return ints(expr.ty.shape.values)
+
+
+def dtype(expr: relax.Expr) -> str:
+    return str(expr.ty.dtype)
+
+
+def is_static(expr: relax.Expr, dtypes: Sequence[str] = FLOATS) -> bool:
+    """Whether kernels can be built for `expr`: a static shape, not empty, of one of `dtypes`."""
+    sizes = static_shape(expr.ty)
+    return sizes is not None and 0 not in sizes and dtype(expr) in dtypes
+
+
+def ints(values: Iterable[Any]) -> tuple[int, ...]:
+    return tuple(int(value) for value in values)
+
+
+def plane_letters(rank: int) -> str:
+    """How Relax layouts name the axes of a plane."""
+    return "DHW"[-rank:]
+
+
+def along(axis: int, rank: int) -> list[int]:
+    """The shape in which a vector broadcasts along `axis`."""
+    return [-1 if i == axis else 1 for i in range(rank)]
+
+
+def cast(expr: relax.Expr, have: str, want: str) -> relax.Expr:
+    return expr if have == want else relax.op.astype(expr, want)

@@ -1,0 +1,109 @@
+"""A model's inputs and outputs, and the checks of what users pass for them."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from .errors import Error
+
+
+@dataclass(frozen=True)
+class Input:
+    name: str
+    dtype: str
+    shape: tuple[int | None, ...] | None
+    """None for a dimension that is left open, or for all of it if the rank is."""
+
+    @property
+    def is_fixed(self) -> bool:
+        return self.shape is not None and None not in self.shape
+
+    def fixed(self, shape: Sequence[int]) -> Input:
+        """This input with `shape`, which must agree with the dimensions that it already has."""
+        if self.shape is not None and (
+            len(shape) != len(self.shape)
+            or any(want not in (None, n) for want, n in zip(self.shape, shape, strict=True))
+        ):
+            expected = ", ".join("?" if n is None else str(n) for n in self.shape)
+            given = ", ".join(map(str, shape))
+            raise Error(f"input {self.name!r} must have the shape ({expected}), not ({given})")
+        return replace(self, shape=tuple(shape))
+
+    def guess(self) -> tuple[int, ...]:
+        """A plausible shape: one image, of a size that survives being halved many times."""
+        sizes = (None, 3, None, None) if self.shape is None else self.shape
+        return tuple((256 if axis else 1) if n is None else n for axis, n in enumerate(sizes))
+
+
+@dataclass(frozen=True)
+class Signature:
+    inputs: tuple[Input, ...]
+    outputs: tuple[str, ...]
+
+    @property
+    def is_fixed(self) -> bool:
+        return all(port.is_fixed for port in self.inputs)
+
+    def check_names(self, names: Iterable[str]) -> None:
+        known = [port.name for port in self.inputs]
+        for name in names:
+            if name not in known:
+                raise Error(f"the model has no input {name!r}; its inputs are {known}")
+
+    def with_shapes(self, shapes: Mapping[str, Sequence[int]]) -> Signature:
+        if not isinstance(shapes, Mapping):
+            raise Error("input_shapes must map the name of each input to its shape")
+        self.check_names(shapes)
+        inputs = (
+            port.fixed(_sizes(port.name, shapes[port.name])) if port.name in shapes else port
+            for port in self.inputs
+        )
+        return replace(self, inputs=tuple(inputs))
+
+    def require_fixed(self) -> None:
+        if open_ports := [port for port in self.inputs if not port.is_fixed]:
+            shapes = {port.name: port.guess() for port in open_ports}
+            flags = (f"--input-shape {name}={','.join(map(str, s))}" for name, s in shapes.items())
+            raise Error(
+                f"input {open_ports[0].name!r} has open dimensions; fix them, for example with "
+                f"input_shapes={shapes} or {' '.join(flags)}"
+            )
+
+    def arrays(self, given: Mapping[str, Any]) -> list[np.ndarray]:
+        """The checked inputs of one call, in the model's order."""
+        if not isinstance(given, Mapping):
+            names = [port.name for port in self.inputs]
+            raise Error(f"inputs must be a dict from name to array; the model's are {names}")
+        self.check_names(given)
+        return [_array(port, given) for port in self.inputs]
+
+
+def _sizes(name: str, shape: Any) -> tuple[int, ...]:
+    problem = Error(f"the shape of {name!r} must be whole numbers above 0, not {shape!r}")
+    try:
+        sizes = tuple(map(operator.index, shape))
+    except TypeError:
+        raise problem from None
+    if any(n < 1 for n in sizes):
+        raise problem
+    return sizes
+
+
+def _array(port: Input, given: Mapping[str, Any]) -> np.ndarray:
+    if port.name not in given:
+        raise Error(f"input {port.name!r} is missing")
+    value = given[port.name]
+    try:
+        shares = hasattr(value, "__dlpack__") and not isinstance(value, np.ndarray)
+        array = np.from_dlpack(value) if shares else np.asarray(value)
+    except (BufferError, RuntimeError, TypeError, ValueError) as error:
+        raise Error(f"input {port.name!r} cannot be read as an array: {error}") from error
+    if array.dtype.name != port.dtype:
+        raise Error(f"input {port.name!r} must be {port.dtype}, not {array.dtype}")
+    port.fixed(array.shape)
+    return np.asarray(array, port.dtype, order="C")
