@@ -57,10 +57,14 @@ def with_manifest(module: tvm.IRModule, manifest: Manifest) -> tvm.IRModule:
     return module
 
 
-def write(content: tvm.runtime.Executable | bytes, path: Path) -> None:
-    """Link an executable, or copy a library that was loaded."""
+def check_name(path: Path) -> None:
     if path.suffix != ".so":
         raise Error(f"a library's name must end in .so, unlike {path}")
+
+
+def write(content: tvm.runtime.Executable | bytes, path: Path) -> None:
+    """Link an executable, or copy a library that was loaded."""
+    check_name(path)
     with replacing(path) as draft:
         if isinstance(content, bytes):
             draft.write_bytes(content)

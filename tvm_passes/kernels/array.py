@@ -119,16 +119,17 @@ class Array:
         n, block, *position, lane = stored
         return Point((n, Lane(block, lane, self.block), *position))
 
-    def index(self, point: Point) -> tuple[Expr, ...]:
-        """The stored index of a logical position, broadcasting as numpy does."""
-        if point.plane is not None and self.shape[-len(point.plane) :] == point.plane:
+    def index(self, point: Point, *, broadcast: bool = False) -> tuple[Expr, ...]:
+        """The stored index of a logical position. To broadcast is to do so as numpy does."""
+        at, sizes = point.spelled_out(), self.shape
+        if point.plane and self.shape[-(rank := len(point.plane)) :] == point.plane:
             # Running past the last axis reaches the same element with no division.
-            *outer, flat = point.coordinates
-            full = [*outer, *[0] * (len(point.plane) - 1), flat]
-            sizes = (*self.shape[: -len(point.plane)], *[0] * len(point.plane))
-        else:
-            full, sizes = list(point.spelled_out()), self.shape
-        at = [0 if n == 1 else i for n, i in zip(sizes[::-1], full[::-1], strict=False)][::-1]
+            at = (*point.coordinates[:-1], *[0] * (rank - 1), point.coordinates[-1])
+            sizes = (*self.shape[:-rank], *[0] * rank)
+        if broadcast:
+            at = tuple(0 if n == 1 else i for n, i in zip(sizes[::-1], at[::-1], strict=False))[
+                ::-1
+            ]
         if self.block > 1 and isinstance(at[1], Lane) and at[1].width == self.block:
             return (at[0], at[1].block, *at[2:], at[1].lane)
         if self.block == 1:
@@ -137,7 +138,7 @@ class Array:
         return (at[0], channel // self.block, *at[2:], channel % self.block)
 
     def read(self, tensor: te.Tensor, point: Point) -> Expr:
-        value = tensor(*(index(i) for i in self.index(point)))
+        value = tensor(*(index(i) for i in self.index(point, broadcast=True)))
         return value.astype(working_dtype(self.dtype))
 
 

@@ -93,18 +93,25 @@ class _Planes:
         return self.source.read(self.operands, self.point(*at))
 
     def rows_in(self, chunk: Expr, v: Expr) -> Expr:
-        """How many rows of a chunk bring lane `v` an element that was not read before."""
+        """How many rows of a chunk bring lane `v` an element that was not read before.
+
+        It is a float because TVM's simplifier fails on some comparisons of integer vectors.
+        """
         whole, rest = divmod(self.size, self.tiling.pixels)
-        rows = index(whole)
+        rows = _float(tir.min(whole - chunk * self.tiling.rows, index(self.tiling.rows)))
         if rest:
-            rows = rows + (v >= self.tiling.pixels - rest).astype("int64")
-        return tir.min(rows - chunk * self.tiling.rows, index(self.tiling.rows))
+            is_last = chunk.equal(self.chunks - 1)
+            gets_rest = _float(v) >= _float(index(self.tiling.pixels - rest))
+            rows = rows + _float(is_last) * tir.Select(
+                gets_rest, fn.like(1, rows), fn.like(0, rows)
+            )
+        return rows
 
     def once(self, value: Expr, chunk: Expr, row: Expr, v: Expr) -> Expr:
         """`value`, or zero where the element was read before."""
         if self.size % (self.tiling.pixels * self.tiling.rows) == 0:
             return value
-        return tir.Select(row < self.rows_in(chunk, v), value, fn.like(0, value))
+        return tir.Select(_float(row) < self.rows_in(chunk, v), value, fn.like(0, value))
 
     def reduce(
         self,
@@ -132,6 +139,10 @@ class _Planes:
             (*self.tasks, count, self.tiling.channels),
             lambda n, c, m, v: reducer(merged(n, c, m, v + lane), [lane]),
         )
+
+
+def _float(value: Expr) -> Expr:
+    return value.astype("int32").astype("float32")
 
 
 def _sum(value: Expr, axes: Sequence[Expr]) -> Expr:
@@ -194,7 +205,7 @@ def instance_norm(spec: InstanceNorm, tiling: PlaneTiling) -> Compute:
 
     def moved(partial: te.Tensor, n: Expr, c: Expr, chunk: Expr, m: Expr, v: Expr) -> Expr:
         first, second = (partial(n, c, chunk, index(k), v).astype("float64") for k in range(2))
-        rows = planes.rows_in(chunk, v).astype("int32").astype("float64")
+        rows = planes.rows_in(chunk, v).astype("float64")
         return fn.let(
             planes.read(n, c, chunk, zero, v).astype("float64") - origin(n, c, v),
             lambda e: tir.Select(m < 1, first + rows * e, second + (first + first + rows * e) * e),

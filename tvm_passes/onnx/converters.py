@@ -33,7 +33,8 @@ def _channel_vectors(node: Node, names: tuple[str, ...], least_rank: int) -> lis
 def _batch_norm(node: Node) -> list[Value]:
     args = _channel_vectors(node, ("scale", "bias", "mean", "variance"), least_rank=2)
     outputs = len(node.source.outputs)
-    training = bool(node.attribute("training_mode", outputs > 1))
+    # Before opset 14, asking for the running statistics is what selects training.
+    training = bool(node.attribute("training_mode", node.opset < 14 and node.has_output(1)))
     dtypes = {dtype(arg) for arg in args}
     wide = dtypes.pop() if len(dtypes) == 1 else "float64" if "float64" in dtypes else "float32"
     results = node.emit(
@@ -102,11 +103,20 @@ def _pad(node: Node) -> relax.Expr:
         raise node.error(f"has {np.size(pads)} pads for {len(axes)} axes")
     widths = np.zeros((len(sizes), 2), np.int64)
     widths[axes] = np.reshape(pads, (2, -1)).T
-    if (crops := np.maximum(-widths, 0)).any():
-        ends = (sizes - crops[:, 1]).tolist()
-        x = relax.op.strided_slice(x, list(range(len(sizes))), crops[:, 0].tolist(), ends)
     value = 0.0 if fill is None else float(np.ravel(fill)[0])
-    return relax.op.nn.pad(x, np.maximum(widths, 0).ravel().tolist(), _PAD_MODES[mode], value)
+    added, crops = np.maximum(widths, 0), np.maximum(-widths, 0)
+
+    def padded(x: relax.Expr) -> relax.Expr:
+        return relax.op.nn.pad(x, added.ravel().tolist(), _PAD_MODES[mode], value)
+
+    def cropped(x: relax.Expr, ends: np.ndarray) -> relax.Expr:
+        bounds = crops[:, 0].tolist(), (ends - crops[:, 1]).tolist()
+        return relax.op.strided_slice(x, list(range(len(sizes))), *bounds) if crops.any() else x
+
+    # A crop may eat into a constant pad. The other modes copy from what a crop leaves.
+    if mode == "constant":
+        return cropped(padded(x), sizes + added.sum(1))
+    return padded(cropped(x, np.array(sizes)))
 
 
 CONVERTERS: dict[str, Callable[[Node], relax.Expr | list[Value]]] = {

@@ -14,15 +14,14 @@ import onnx_ir as ir
 import tvm
 from onnx.reference import ReferenceEvaluator
 from tvm import relax
-from tvm.relax.frontend.onnx import onnx_frontend as stock
 
 from ..errors import Error, reported_as
 from ..relax.values import static_shape
 from ..signature import Signature
+from . import stock
 from .converters import CONVERTERS
 from .node import Node, Value, as_expr, name_of
 
-_STOCK = stock._get_convert_map()
 _DEFAULT_DOMAIN = ("", "ai.onnx")
 _OLDEST_OPSET = 7
 
@@ -36,7 +35,6 @@ def _opset(model: ir.Model) -> int:
 
 def check_operators(model: ir.Model) -> None:
     """Name at once every operator that can be neither converted nor folded away."""
-    _opset(model)
     variable = {value for value in model.graph.inputs if value.const_value is None}
     missing: dict[str, list[str]] = {}
     for node in ir.traversal.RecursiveGraphIterator(model.graph):
@@ -48,12 +46,13 @@ def check_operators(model: ir.Model) -> None:
         if foldable and not has_body and variable.isdisjoint(node.inputs):
             continue
         variable.update(node.outputs)
-        if not standard or node.op_type not in (*CONVERTERS, *_STOCK, "If"):
+        if not standard or node.op_type not in (*CONVERTERS, *stock.CONVERTERS, "If"):
             kind = node.op_type if standard else f"{node.domain}.{node.op_type}"
             missing.setdefault(kind, []).append(name_of(node))
     if missing:
         listed = (f"{kind} ({', '.join(map(repr, names))})" for kind, names in missing.items())
         raise Error(f"the model has operators that cannot be imported: {'; '.join(listed)}")
+    _opset(model)
 
 
 def _is_random(node: ir.Node) -> bool:
@@ -65,9 +64,9 @@ def to_relax(model: ir.Model, signature: Signature) -> tvm.IRModule:
     params = [relax.Var(p.name, relax.TensorType(p.shape, p.dtype)) for p in signature.inputs]
     inputs = (value for value in model.graph.inputs if value.const_value is None)
     importer.values.update(zip(inputs, params, strict=True))
-    with reported_as("cannot import the model"), importer.builder.function("main", params):
-        importer.builder.emit_func_output(_packed(importer.graph(model.graph)))
-    return importer.builder.get()
+    with reported_as("cannot import the model"):
+        main = relax.Function(params, importer.builder.normalize(importer.body(model.graph)))
+        return tvm.IRModule({"main": main.with_attr("global_symbol", "main")})
 
 
 def _packed(values: Sequence[Value]) -> relax.Expr:
@@ -109,19 +108,8 @@ class _Importer:
             return folded
         if op in CONVERTERS:
             result = CONVERTERS[op](node)
-        elif op in _STOCK:
-            result = self.stock(node, proto)
-        else:
-            raise node.error("cannot be imported")
-        if len(node.source.outputs) == 1 and not isinstance(result, list):
-            return [result if isinstance(result, relax.Var) else node.emit(result)]
-        return result if isinstance(result, list) else self.unpacked(node, result)
-
-    def unpacked(self, node: Node, result: relax.Expr) -> list[Value]:
-        var = node.emit(result)
-        if not isinstance(var.ty, tvm.ir.TupleType):
-            return [var]
-        return [node.emit(relax.TupleGetItem(var, i)) for i in range(len(var.ty.fields))]
+            return result if isinstance(result, list) else [node.named(result)]
+        return stock.convert(node, proto)
 
     def fold(self, node: Node, proto: onnx.NodeProto) -> list[Value] | None:
         """The node's results, if they are known now."""
@@ -138,23 +126,12 @@ class _Importer:
             return None
         return [np.asarray(result) for result in results]
 
-    def stock(self, node: Node, proto: onnx.NodeProto) -> relax.Expr | list[Value]:
-        attributes = stock.ONNXGraphImporter._parse_attr(None, proto.attribute)
-        attributes["tvm_custom"] = {"name": proto.name, "num_outputs": len(proto.output)}
-        inputs = stock.onnx_input(None if v is None else as_expr(v) for v in node.values)
-        convert = _STOCK[proto.op_type].get_converter(self.opset)
-        result = self.builder.normalize(convert(self.builder, inputs, attributes, [{}, {}]))
-        is_sequence = "Sequence" in proto.op_type or "Optional" in proto.op_type
-        if is_sequence:
-            return [result]
-        return self.unpacked(node, result) if isinstance(result.ty, tvm.ir.TupleType) else result
-
     def branch(self, node: Node) -> Sequence[Value]:
         condition, graphs = node.values[0], map(node.attribute, ("then_branch", "else_branch"))
         if isinstance(condition, np.ndarray):
             return self.graph(list(graphs)[0 if condition.item() else 1])
         flag = self.builder.emit(relax.op.reshape(condition, ()))
-        return self.unpacked(node, relax.If(flag, *map(self.body, graphs)))
+        return node.unpacked(relax.If(flag, *map(self.body, graphs)))
 
     def body(self, graph: ir.Graph) -> relax.SeqExpr:
         self.builder._begin_binding_block()

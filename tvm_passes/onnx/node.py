@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import onnx_ir as ir
+import tvm
 from tvm import relax
 
 from ..errors import Error
@@ -46,6 +47,9 @@ class Node:
     def has(self, i: int) -> bool:
         return i < len(self.values) and self.values[i] is not None
 
+    def has_output(self, i: int) -> bool:
+        return i < len(self.source.outputs) and bool(self.source.outputs[i].name)
+
     def input(self, i: int) -> relax.Expr:
         return as_expr(self.values[i])
 
@@ -70,3 +74,13 @@ class Node:
         var = relax.Var(name_of(self.source), expr.ty)
         self.builder.emit_normalized(relax.VarBinding(var, expr))
         return var
+
+    def named(self, expr: relax.Expr) -> relax.Var:
+        return expr if isinstance(expr, relax.Var) else self.emit(expr)
+
+    def unpacked(self, expr: relax.Expr) -> list[Value]:
+        """One value for each field, if `expr` is a tuple."""
+        var = self.named(expr)
+        if not isinstance(var.ty, tvm.ir.TupleType):
+            return [var]
+        return [self.emit(relax.TupleGetItem(var, i)) for i in range(len(var.ty.fields))]

@@ -23,8 +23,7 @@ class OnnxProgram:
             if not proto.graph.output:
                 raise Error(f"cannot read {label} as ONNX: it has no graph with outputs")
             self._model = ir.from_proto(proto)
-            tidy = common.InlinePass(), common.TopologicalSortPass(), common.RemoveUnusedNodesPass()
-            ir.passes.Sequential(*tidy)(self._model)
+            ir.passes.Sequential(common.InlinePass(), common.TopologicalSortPass())(self._model)
         check_operators(self._model)
         graph = self._model.graph
         self.signature = Signature(

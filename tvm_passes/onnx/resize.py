@@ -98,7 +98,7 @@ def _nearest(node: Node, x: relax.Expr, axis: _Axis, at: np.ndarray) -> relax.Ex
     factor = axis.new_size // axis.size
     if np.array_equal(cells, np.repeat(np.arange(axis.size), factor)):
         return relax.op.repeat(x, factor, axis.number)
-    return relax.op.take(x, to_relax(cells), axis.number)
+    return relax.op.take(x, to_relax(cells), axis.number, "clip")
 
 
 def _filter(node: Node, axis: _Axis, at: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -136,7 +136,7 @@ def resize(node: Node) -> relax.Expr:
             x = node.builder.emit(y)
             y, *rest = (
                 op.multiply(
-                    op.take(x, to_relax(cells), axis.number),
+                    op.take(x, to_relax(cells), axis.number, "clip"),
                     to_relax(weights.astype(wide).reshape(along(axis.number, rank))),
                 )
                 for cells, weights in zip(*_filter(node, axis, at), strict=True)

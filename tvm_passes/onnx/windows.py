@@ -132,7 +132,7 @@ def average_pool(node: Node) -> relax.Expr:
 
 def max_pool(node: Node) -> list[Value]:
     y, window = _pool(node, MAX_POOLS)
-    return [y, node.emit(_indices(node, y, window))] if len(node.source.outputs) > 1 else [y]
+    return [y, node.emit(_indices(node, y, window))] if node.has_output(1) else [y]
 
 
 def _indices(node: Node, y: relax.Expr, window: Window) -> relax.Expr:
@@ -148,7 +148,9 @@ def _indices(node: Node, y: relax.Expr, window: Window) -> relax.Expr:
 
     op, order = relax.op, "F" if node.attribute("storage_order") else "C"
     offsets = np.ravel_multi_index(cells, plane, "clip").reshape(*window.output, -1)
-    values = op.take(op.reshape(node.input(0), [images, channels, -1]), to_relax(offsets), 2)
+    values = op.take(
+        op.reshape(node.input(0), [images, channels, -1]), to_relax(offsets), 2, "clip"
+    )
     hits = op.equal(values, op.expand_dims(y, -1))
     if "float" in dtype(y):
         hits = op.logical_or(hits, op.isnan(values))

@@ -57,12 +57,13 @@ def _scale_shift(
     wide = "float64" if "float64" in (dtype(x), dtype(call.args[0])) else "float32"
     sizes = along(node.axis, x.ty.ndim)
     if affine is None:
-        gamma, beta, mean, variance = (cast(arg, dtype(arg), wide) for arg in call.args[1:])
+        gamma, beta, mean, variance = (
+            cast(relax.op.reshape(arg, sizes), dtype(arg), wide) for arg in call.args[1:]
+        )
         deviation = relax.op.sqrt(relax.op.add(variance, relax.const(call.attrs.epsilon, wide)))
         scale = relax.op.divide(gamma if call.attrs.scale else relax.const(1, wide), deviation)
         origin = beta if call.attrs.center else relax.const(0, wide)
         shift = relax.op.subtract(origin, relax.op.multiply(scale, mean))
-        scale, shift = relax.op.reshape(scale, sizes), relax.op.reshape(shift, sizes)
     else:
         if max(np.abs(affine.scale).max(), np.abs(affine.shift).max()) > np.finfo(wide).max:
             wide = "float64"

@@ -16,7 +16,9 @@ from .values import (
     MAX_POOLS,
     TRANSPOSED_CONVS,
     along,
+    dtype,
     ints,
+    is_plane,
     is_static,
     operator,
     plane_letters,
@@ -26,14 +28,18 @@ from .values import (
 _ADAPTIVE_POOLS = ("adaptive_avg_pool1d", "adaptive_avg_pool2d", "adaptive_avg_pool3d")
 
 
+def fold_constants() -> tvm.transform.Pass:
+    return rule_pass("FoldConstants", _constant)
+
+
 def canonicalize() -> list[tvm.transform.Pass]:
     return [
-        rule_pass("FoldConstants", _constant),
         rule_pass("ChannelsFirst", _conv_layout, _pool_layout, _norm_layout),
         rule_pass(
             "Canonicalize",
             _adaptive_pool,
             _nearest_resize,
+            _group_norm,
             _prelu,
             legalized_clip,
             legalized_pad,
@@ -142,6 +148,21 @@ def _nearest_resize(graph: Graph, var: relax.Var) -> relax.Expr | None:
         if want > have:
             y = relax.op.repeat(y, want // have, axis)
     return y
+
+
+def _group_norm(graph: Graph, var: relax.Var) -> relax.Expr | None:
+    """An instance norm of each group. TVM's own takes the variance as `E[x²] - E[x]²`."""
+    if not (call := graph.call(var, "group_norm")) or not is_static(var):
+        return None
+    (x, gamma, beta), a, rank = call.args, call.attrs, var.ty.ndim
+    if a.channel_axis % rank != 1 or not is_plane(a.axes, x):
+        return None
+    ones = np.ones(a.num_groups, dtype(x))
+    y = relax.op.reshape(x, [shape(x)[0], a.num_groups, -1])
+    y = relax.op.nn.instance_norm(y, to_relax(ones), to_relax(0 * ones), 1, [2], a.epsilon)
+    y = relax.op.reshape(y, shape(x))
+    y = relax.op.multiply(y, relax.op.reshape(gamma, along(1, rank))) if a.scale else y
+    return relax.op.add(y, relax.op.reshape(beta, along(1, rank))) if a.center else y
 
 
 def _prelu(graph: Graph, var: relax.Var) -> relax.Expr | None:

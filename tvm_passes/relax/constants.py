@@ -1,4 +1,4 @@
-"""Constant expressions, worked out in numpy. TVM's own pass builds a kernel for each."""
+"""Constant expressions: in numpy where it can, since TVM builds a kernel for each."""
 
 from __future__ import annotations
 
@@ -10,6 +10,8 @@ import tvm
 from tvm import relax
 
 from .values import ints, operator, static_shape
+
+Known = Callable[[relax.Expr], np.ndarray | None]
 
 _RESHAPES = ("reshape", "expand_dims", "squeeze", "flatten")
 _EXACT: dict[str, Callable[..., np.ndarray]] = {
@@ -46,9 +48,7 @@ def to_relax(array: np.ndarray) -> tvm.ir.GenericConst:
     return relax.const(tvm.runtime.tensor(np.asarray(array, order="C")))
 
 
-def evaluate(
-    value: relax.Expr, ty: Any, known: Callable[[relax.Expr], np.ndarray | None]
-) -> np.ndarray | None:
+def in_numpy(value: relax.Expr, ty: Any, known: Known) -> np.ndarray | None:
     """The array that a binding of type `ty` holds, if its arguments are `known`."""
     if isinstance(value, relax.Var | tvm.ir.GenericConst):
         return known(value)
@@ -71,3 +71,26 @@ def evaluate(
         else:
             return None
         return np.asarray(result, str(ty.dtype))
+
+
+def by_tvm(value: relax.Expr, known: Known, module: tvm.IRModule) -> np.ndarray | None:
+    """The same for any other operator that returns a tensor."""
+    if operator(value) is None or static_shape(value.ty) is None:
+        return None
+    arrays = {}
+    for var in relax.analysis.free_vars(value):
+        if (array := known(var)) is None:
+            return None
+        arrays[var] = array
+    callees = {name: module[name] for name in relax.analysis.all_global_vars(value)}
+    if not all(isinstance(callee, tvm.tirx.PrimFunc) for callee in callees.values()):
+        return None
+    result = relax.Var("result", value.ty)
+    body = relax.SeqExpr([relax.DataflowBlock([relax.VarBinding(result, value)])], result)
+    function = relax.Function(list(arrays), body, value.ty)
+    function = function.bind_params({var: to_relax(array) for var, array in arrays.items()})
+    alone = tvm.IRModule({**callees, tvm.ir.GlobalVar("constant"): function})
+    folded = relax.transform.CanonicalizeBindings()(relax.transform.FoldConstant()(alone))
+    body = folded["constant"].body
+    last = body.blocks[-1].bindings[-1].value if body.blocks else body.body
+    return to_numpy(last) if isinstance(last, tvm.ir.GenericConst) else None

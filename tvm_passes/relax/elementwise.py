@@ -46,8 +46,8 @@ def term(graph: Graph, var: relax.Var) -> Term | None:
         return _SPELLED[name](call.attrs, *args)
     if name in ("maximum", "minimum") and isinstance(args[1], float) and not math.isnan(args[1]):
         return ("at_least" if name == "maximum" else "at_most", *args)
-    if name == "power" and isinstance(args[1], float) and args[1] == 2:
-        return ("square", args[0])
+    if name == "power" and isinstance(args[1], float) and args[1] in (2, 3):
+        return ("square", args[0]) if args[1] == 2 else ("multiply", ("square", args[0]), args[0])
     return (name, *args)
 
 

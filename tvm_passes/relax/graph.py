@@ -61,16 +61,20 @@ class Graph:
                     if name := operator(value):
                         args = tuple(value.args)
                         self._calls[var] = Call(name, value.op, args, value.attrs, var.ty)
-                    if (array := constants.evaluate(value, var.ty, self.constant)) is not None:
+                    if (array := self._evaluate(value, var)) is not None:
                         self._constants[var] = array
         self._use(body.body, None)
+
+    def _evaluate(self, value: relax.Expr, var: relax.Var) -> np.ndarray | None:
+        array = constants.in_numpy(value, var.ty, self.constant)
+        return constants.by_tvm(value, self.constant, self.module) if array is None else array
 
     def _use(self, expr: relax.Expr, user: relax.Var | None) -> None:
         for var in relax.analysis.free_vars(expr):
             self.users[var].append(user)
 
     def constant(self, expr: relax.Expr) -> np.ndarray | None:
-        """The value of `expr`, if numpy can work it out now. It must not be written to."""
+        """The value of `expr`, if it is known at compile time. It must not be written to."""
         if isinstance(expr, tvm.ir.GenericConst):
             return constants.to_numpy(expr)
         return self._constants.get(expr)

@@ -15,7 +15,7 @@ from tvm import relax, te, topi
 
 from .constants import to_relax
 from .graph import Graph
-from .values import dtype, ints, is_static, shape
+from .values import dtype, is_plane, is_static, shape
 
 _PADS = {
     "pad": ("constant", partial(topi.nn.pad, pad_value=0.0)),
@@ -72,7 +72,7 @@ def spelled_instance_norm(graph: Graph, var: relax.Var) -> relax.Expr | None:
     for statistic in graph.call(centred.args[1], "mean"), graph.call(add.args[0], "variance"):
         if not statistic or not statistic.args[0].same_as(x) or not statistic.attrs.keepdims:
             return None
-        if sorted(axis % x.ty.ndim for axis in ints(statistic.attrs.axis or ())) != plane:
+        if not is_plane(statistic.attrs.axis, x):
             return None
     if epsilon is None or epsilon.size != 1 or shape(x) != shape(var):
         return None

@@ -27,6 +27,7 @@ from .values import (
     TRANSPOSED_CONVS,
     dtype,
     ints,
+    is_plane,
     is_static,
     plane_letters,
     shape,
@@ -125,13 +126,8 @@ def _pool(graph: Graph, call: Call) -> Operator | None:
     )
 
 
-def _is_plane(axes: Sequence[int] | None, x: relax.Expr) -> bool:
-    rank = x.ty.ndim
-    return rank > 2 and sorted(axis % rank for axis in ints(axes or ())) == list(range(2, rank))
-
-
 def _global_pool(graph: Graph, call: Call) -> Operator | None:
-    if not _is_plane(call.attrs.axis, call.args[0]):
+    if not is_plane(call.attrs.axis, call.args[0]):
         return None
     kind, keepdims = "max" if call.name == "max" else "average", bool(call.attrs.keepdims)
     return Operator(lambda x, epilogue: GlobalPool(x, kind, keepdims, epilogue))
@@ -139,7 +135,7 @@ def _global_pool(graph: Graph, call: Call) -> Operator | None:
 
 def _instance_norm(graph: Graph, call: Call) -> Operator | None:
     (x, *vectors), a = call.args, call.attrs
-    if not _is_plane(a.axes, x) or a.channel_axis % x.ty.ndim != 1:
+    if not is_plane(a.axes, x) or a.channel_axis % x.ty.ndim != 1:
         return None
     for i, (given, neutral) in enumerate([(a.scale, 1), (a.center, 0)]):
         if not given:

@@ -14,7 +14,7 @@ from ..fold.affine import check_zero_variance
 from ..fold.report import Report, joined
 from ..kernels.machine import Machine
 from .batch_norm import rewrite_batch_norms
-from .canonicalize import canonicalize
+from .canonicalize import canonicalize, fold_constants
 from .claim import claim
 from .fallback import schedule_rest
 from .graph import functions
@@ -32,7 +32,6 @@ def _passes(target: Target) -> list[tvm.transform.Pass]:
         stock.ConvertToDataflow(min_size=1),
         stock.CanonicalizeBindings(),
         *canonicalize(),
-        stock.FoldConstant(),
         stock.CanonicalizeBindings(),
         # Our kernels
         claim(machine),
@@ -66,6 +65,7 @@ class _Pipeline:
                 f"the pipeline has kernels for llvm targets only, not {target.kind.name}; "
                 "run FoldBatchNorm and LowerBatchNorm before TVM's own pipeline instead"
             )
+        module = fold_constants()(module)
         module, report = rewrite_batch_norms(
             module, fold=True, lower=True, zero_variance=self._zero_variance
         )

@@ -48,6 +48,12 @@ def ints(values: Iterable[Any]) -> tuple[int, ...]:
     return tuple(int(value) for value in values)
 
 
+def is_plane(axes: Iterable[Any] | None, x: relax.Expr) -> bool:
+    """Whether `axes` are all those of `x` after the batch and the channels."""
+    rank = x.ty.ndim
+    return rank > 2 and sorted(axis % rank for axis in ints(axes or ())) == list(range(2, rank))
+
+
 def plane_letters(rank: int) -> str:
     """How Relax layouts name the axes of a plane."""
     return "DHW"[-rank:]

@@ -9,7 +9,7 @@ import tvm
 from tvm import relax
 
 from .graph import Call, Graph, rule_pass
-from .values import AVERAGE_POOLS, CONVS, TRANSPOSED_CONVS, dtype, ints, static_shape
+from .values import AVERAGE_POOLS, CONVS, TRANSPOSED_CONVS, dtype, static_shape
 
 _FLOAT32_TERMS = 1 << 12
 """Longer sums are taken in float64, since the error of a running sum grows with its length."""
@@ -22,12 +22,8 @@ def _reduced(x: Sequence[int], y: Sequence[int], call: Call) -> int:
     return math.prod(x) // max(math.prod(y), 1)
 
 
-def _over(attribute: str) -> Terms:
-    def terms(x: Sequence[int], y: Sequence[int], call: Call) -> int:
-        axes = getattr(call.attrs, attribute)
-        return math.prod(x[axis] for axis in ([axes] if isinstance(axes, int) else ints(axes)))
-
-    return terms
+def _along_axis(x: Sequence[int], y: Sequence[int], call: Call) -> int:
+    return x[call.attrs.axis]
 
 
 def _mixed_signs(x: Sequence[int], y: Sequence[int], call: Call) -> int:
@@ -40,9 +36,7 @@ _SUMS: dict[str, Terms] = {
     **dict.fromkeys(
         ("adaptive_avg_pool1d", "adaptive_avg_pool2d", "adaptive_avg_pool3d"), _reduced
     ),
-    **dict.fromkeys(("softmax", "log_softmax"), _over("axis")),
-    **dict.fromkeys(("layer_norm", "rms_norm", "instance_norm"), _over("axes")),
-    "group_norm": lambda x, y, call: math.prod(x[1:]) // call.attrs.num_groups,
+    **dict.fromkeys(("softmax", "log_softmax"), _along_axis),
     "batch_norm": lambda x, y, call: math.prod(x) // max(x[call.attrs.axis], 1),
     **dict.fromkeys(("matmul", *CONVS, *TRANSPOSED_CONVS), _mixed_signs),
 }

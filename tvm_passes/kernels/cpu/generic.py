@@ -32,7 +32,7 @@ _ROW = 1024
 
 def schedule(func: PrimFunc, machine: Machine) -> PrimFunc:
     """Stages that are hand-written loops, or that have symbolic extents, stay as they are."""
-    if not hasattr(func.body, "block"):
+    if not hasattr(func.body, "block") or func.body.block.name_hint != "root":
         return func
     s = schedule_of(map_nodes(func, BlockNode, _from_infinity))
     for block in _stages(s):

@@ -1,0 +1,29 @@
+"""`tvm-passes demo`"""
+
+from __future__ import annotations
+
+import tempfile
+from pathlib import Path
+
+import onnx
+
+from ..compare.net import resnet
+from . import bench, options, output, verify
+
+_ROUNDS = 5
+
+
+def demo(threads: options.Threads = None) -> None:
+    """Build a ResNet-18 with seeded weights, compile it, check it and time it."""
+    output.say("ResNet-18 with seeded weights, one 224x224 image")
+    with tempfile.TemporaryDirectory() as folder:
+        onnx.save(resnet(), path := Path(folder, "resnet18.onnx"))
+        job = options.prepare(path, threads=threads)
+        report = job.model.report
+        output.table(
+            ("BatchNorm", "Action", "Into"),
+            ((r.name, r.action, ", ".join(r.into)) for r in report.batch_norms),
+        )
+        output.summarize(report)
+        verify.check(job)
+        bench.show(job, bench.engines(job, with_openvino=False), _ROUNDS)

@@ -1,0 +1,131 @@
+"""The options that the commands share, and the model and inputs that they describe."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated
+
+import numpy as np
+import typer
+
+from ..build import read_program
+from ..compare.accuracy import seeded
+from ..errors import Error, reported_as
+from ..model import Model, compile_program, load
+from ..signature import Signature
+from .output import working
+
+OnnxFile = Annotated[Path, typer.Argument(metavar="MODEL", help="An ONNX file.")]
+TargetName = Annotated[
+    str, typer.Option("--target", help="host, x86-64-v3, x86-64-v4, or the path of a profile.")
+]
+InputShapes = Annotated[
+    list[str] | None,
+    typer.Option("--input-shape", metavar="[NAME=]1,3,224,224", help="Fix an input's shape."),
+]
+InputFiles = Annotated[
+    list[str] | None,
+    typer.Option("--input", metavar="[NAME=]FILE.npy", help="An input's values."),
+]
+Threads = Annotated[
+    int | None, typer.Option("--threads", min=1, help="By default, every core that it may use.")
+]
+ZeroVariance = Annotated[
+    str,
+    typer.Option("--zero-variance", metavar="keep|repair", help="For a BatchNorm's dead channels."),
+]
+
+
+def _by_name(flag: str, texts: Sequence[str] | None, signature: Signature) -> dict[str, str]:
+    """Split each `NAME=VALUE`. Both parts may hold an `=`, so the model's names decide where."""
+    names, values = [port.name for port in signature.inputs], {}
+    for text in texts or ():
+        if matches := [name for name in names if text.startswith(f"{name}=")]:
+            name = max(matches, key=len)
+            text = text.removeprefix(f"{name}=")
+        elif len(names) == 1 and ("=" not in text or Path(text).exists()):
+            name = names[0]
+        else:
+            raise Error(f"{flag} {text} names no input; the model's inputs are {names}")
+        if name in values:
+            raise Error(f"{flag} is given twice for {name!r}")
+        values[name] = text
+    return values
+
+
+def _shape(text: str) -> tuple[int, ...]:
+    try:
+        return tuple(int(size) for size in text.strip("()[] ").replace("x", ",").split(","))
+    except ValueError:
+        raise Error(f"--input-shape takes sizes such as 1,3,224,224, not {text!r}") from None
+
+
+def _array(path: str) -> np.ndarray:
+    with (
+        reported_as(f"cannot read {path} as a .npy file"),
+        Path(path).expanduser().open("rb") as file,
+    ):
+        return np.lib.format.read_array(file)
+
+
+def read_inputs(
+    signature: Signature, shapes: Sequence[str] | None, files: Sequence[str] | None
+) -> tuple[Signature, dict[str, np.ndarray]]:
+    """The signature with every shape fixed, and the inputs that were given as files."""
+    arrays = {name: _array(path) for name, path in _by_name("--input", files, signature).items()}
+    sizes = {
+        name: _shape(text) for name, text in _by_name("--input-shape", shapes, signature).items()
+    }
+    signature = signature.with_shapes(sizes).with_shapes({k: x.shape for k, x in arrays.items()})
+    signature.require_fixed()
+    return signature, arrays
+
+
+def complete(signature: Signature, given: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """Every input, checked: those that were given, and seeded noise for the rest."""
+    rng = np.random.default_rng(0)
+    inputs = {
+        p.name: given[p.name] if p.name in given else seeded(p, rng) for p in signature.inputs
+    }
+    return dict(zip(inputs, signature.arrays(inputs), strict=True))
+
+
+@dataclass(frozen=True)
+class Job:
+    """A compiled ONNX file and the inputs to try it on."""
+
+    path: Path
+    model: Model
+    signature: Signature
+    inputs: dict[str, np.ndarray]
+    is_seeded: bool
+    threads: int | None
+
+
+def prepare(
+    path: Path,
+    shapes: Sequence[str] | None = None,
+    files: Sequence[str] | None = None,
+    threads: int | None = None,
+    zero_variance: str = "keep",
+    target: str = "host",
+) -> Job:
+    program = read_program(path)
+    signature, given = read_inputs(program.signature, shapes, files)
+    inputs = complete(signature, given)
+    with working("Compiling", "Compiled"):
+        sizes = {name: x.shape for name, x in inputs.items()}
+        model = compile_program(program, target, sizes, threads, zero_variance)
+    return Job(path, model, signature, inputs, len(given) < len(inputs), threads)
+
+
+def reopen(
+    path: Path, shapes: Sequence[str] | None, files: Sequence[str] | None, threads: int | None
+) -> Job:
+    """The same for a library that was saved."""
+    model = load(path, threads)
+    signature, given = read_inputs(model._signature, shapes, files)
+    inputs = complete(signature, given)
+    return Job(path, model, signature, inputs, len(given) < len(inputs), threads)

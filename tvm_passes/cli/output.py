@@ -1,0 +1,63 @@
+"""Results on stdout and progress on stderr. Names from a model are shown as text, never obeyed."""
+
+from __future__ import annotations
+
+import time
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+
+from rich import box
+from rich.console import Console
+from rich.progress import Progress
+from rich.table import Column, Table
+
+from ..fold.report import Report
+
+_out = Console(markup=False, emoji=False, highlight=False)
+_err = Console(markup=False, emoji=False, highlight=False, stderr=True)
+
+
+def printable(text: str) -> str:
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+
+
+def say(text: str) -> None:
+    _out.print(printable(text), soft_wrap=True)
+
+
+def note(text: str) -> None:
+    _err.print(printable(text), soft_wrap=True)
+
+
+def table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    grid = Table(*(Column(h, overflow="fold") for h in headings), box=box.SIMPLE_HEAD)
+    for row in rows:
+        grid.add_row(*map(printable, row))
+    _out.print(grid)
+
+
+@contextmanager
+def working(what: str, done: str) -> Iterator[None]:
+    """A spinner on a terminal, and then a line anywhere. Failing leaves stderr to the error."""
+    start = time.perf_counter()
+    with _err.status(what):
+        yield
+    note(f"{done} in {time.perf_counter() - start:.1f} s")
+
+
+def rounds(numbers: range) -> Iterator[int]:
+    """A bar that is redrawn between rounds only, so that no thread runs while one is timed."""
+    options = {"auto_refresh": False, "transient": True, "disable": not _err.is_terminal}
+    with Progress(console=_err, **options) as progress:  # type: ignore[arg-type]
+        yield from progress.track(numbers, description="Timing")
+
+
+def summarize(report: Report) -> None:
+    counts = Counter(record.action for record in report.batch_norms)
+    say(
+        f"BatchNorms: {counts['folded']} of {len(report.batch_norms)} folded, "
+        f"{counts['lowered']} lowered to scale+shift, {counts['kept']} kept"
+    )
+    for warning in report.warnings:
+        note(f"warning: {warning}")

@@ -1,0 +1,56 @@
+"""`tvm-passes run`"""
+
+from __future__ import annotations
+
+import zipfile
+from pathlib import Path
+from typing import Annotated
+
+import numpy as np
+import typer
+
+from ..files import check_writable, replacing
+from . import options, output
+
+
+def run(
+    model: Annotated[
+        Path, typer.Argument(metavar="MODEL", help="An ONNX file, or a library from `compile`.")
+    ],
+    out: Annotated[
+        Path | None, typer.Option("-o", "--output", metavar="OUT.npz", help="Save the outputs.")
+    ] = None,
+    inputs: options.InputFiles = None,
+    input_shapes: options.InputShapes = None,
+    threads: options.Threads = None,
+    zero_variance: options.ZeroVariance = "keep",
+) -> None:
+    """Run a model once and describe its outputs. An input that is not given is seeded noise."""
+    if out:
+        check_writable(out)
+    if model.suffix == ".so":
+        job = options.reopen(model, input_shapes, inputs, threads)
+    else:
+        job = options.prepare(model, input_shapes, inputs, threads, zero_variance)
+    results = dict(zip(job.signature.outputs, job.model.run(job.inputs), strict=True))
+    if job.is_seeded:
+        output.note("Inputs that were not given with --input are seeded noise")
+    output.table(
+        ("Output", "Type", "Shape", "Least", "Greatest"),
+        (
+            (
+                name,
+                y.dtype.name,
+                str(y.shape),
+                *(f"{float(f(y)):.6g}" if y.size else "" for f in (np.min, np.max)),
+            )
+            for name, y in results.items()
+        ),
+    )
+    if out:
+        # `np.savez` would take an output named "file" for its own argument.
+        with replacing(out) as draft, zipfile.ZipFile(draft, "w") as archive:
+            for name, y in results.items():
+                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                    np.save(member, y)
+        output.say(f"Wrote {out}")

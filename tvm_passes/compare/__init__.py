@@ -1,0 +1,1 @@
+"""Our results and speed beside those of other runtimes."""

@@ -1,0 +1,73 @@
+"""Whether our outputs agree with ONNX Runtime's."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from ..signature import Input
+
+_TOLERANCES = {"float16": 1e-2, "float32": 1e-4, "float64": 1e-9}
+_CHAOS = 10
+"""An error within this factor of the reference's own unsteadiness proves nothing."""
+
+Verdict = Literal["matches", "differs", "cannot tell"]
+
+
+@dataclass(frozen=True)
+class Comparison:
+    name: str
+    error: float
+    tolerance: float
+    noise: float
+    """ONNX Runtime's error against its own unoptimised run. Infinite if nothing is finite."""
+
+    @property
+    def verdict(self) -> Verdict:
+        if self.noise > self.tolerance or self.tolerance < self.error < _CHAOS * self.noise:
+            return "cannot tell"
+        return "matches" if self.error <= self.tolerance else "differs"
+
+
+def relative_error(got: np.ndarray, want: np.ndarray) -> float:
+    """The largest difference over the largest finite `want`. NaN and infinities must coincide."""
+    if got.shape != want.shape or got.dtype != want.dtype:
+        return math.inf
+    differ = ~((got == want) | ((got != got) & (want != want)))
+    if not differ.any():
+        return 0.0
+    got, want = got.astype(np.float64), want.astype(np.float64)
+    if not (np.isfinite(got[differ]).all() and np.isfinite(want[differ]).all()):
+        return math.inf
+    # Integers beyond 2**53 can differ and still convert to the same float.
+    largest = max(np.abs(got[differ] - want[differ]).max(), np.finfo(np.float64).tiny)
+    return float(largest / (np.abs(want[np.isfinite(want)]).max() or 1))
+
+
+def compare(
+    names: Sequence[str],
+    ours: Sequence[np.ndarray],
+    reference: Sequence[np.ndarray],
+    unoptimised: Sequence[np.ndarray],
+) -> list[Comparison]:
+    comparisons = []
+    for name, got, want, plain in zip(names, ours, reference, unoptimised, strict=True):
+        saturated = want.size and not np.isfinite(want).any()
+        noise = math.inf if saturated else relative_error(plain, want)
+        tolerance = _TOLERANCES.get(want.dtype.name, 0.0)
+        comparisons.append(Comparison(name, relative_error(got, want), tolerance, noise))
+    return comparisons
+
+
+def seeded(port: Input, rng: np.random.Generator) -> np.ndarray:
+    """Gaussian noise; bytes for an 8-bit image; and otherwise 0 or 1, which suits any index."""
+    shape = port.guess()
+    if "float" in port.dtype:
+        return np.asarray(rng.standard_normal(shape), port.dtype)
+    return np.asarray(rng.integers(256 if port.dtype.endswith("int8") else 2, size=shape)).astype(
+        port.dtype
+    )

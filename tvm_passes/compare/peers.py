@@ -1,0 +1,63 @@
+"""The other runtimes, each set up to be as fast as it can be in the model's own precision."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from importlib.util import find_spec
+from pathlib import Path
+
+import numpy as np
+
+from ..errors import reported_as
+
+Inputs = Mapping[str, np.ndarray]
+Engine = Callable[[Inputs], list[np.ndarray]]
+
+ONNX_RUNTIME = "ONNX Runtime"
+
+
+def onnx_runtime(model: Path, threads: int, optimised: bool = True) -> Engine:
+    """With a thread count given, it pins no thread to a core."""
+    import onnxruntime as ort
+
+    options = ort.SessionOptions()
+    options.intra_op_num_threads = threads
+    options.log_severity_level = 4
+    if not optimised:
+        options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+    with reported_as(f"{ONNX_RUNTIME} cannot load the model"):
+        session = ort.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+
+    def run(inputs: Inputs) -> list[np.ndarray]:
+        with reported_as(f"{ONNX_RUNTIME} cannot run the model"):
+            return list(session.run(None, inputs))
+
+    return run
+
+
+def has_openvino() -> bool:
+    return find_spec("openvino") is not None
+
+
+def openvino(model: Path, threads: int, example: Inputs) -> Engine:
+    """Compiled for the shapes of `example`. Left to itself it would compute in bfloat16."""
+    with reported_as("OpenVINO cannot load the model"):
+        import openvino as ov
+
+        core = ov.Core()
+        network = core.read_model(model)
+        network.reshape({name: ov.PartialShape(x.shape) for name, x in example.items()})
+        settings = {
+            "PERFORMANCE_HINT": "LATENCY",
+            "INFERENCE_PRECISION_HINT": "f32",
+            "INFERENCE_NUM_THREADS": threads,
+            "ENABLE_HYPER_THREADING": True,
+            "ENABLE_CPU_PINNING": False,
+        }
+        request = core.compile_model(network, "CPU", settings).create_infer_request()
+
+    def run(inputs: Inputs) -> list[np.ndarray]:
+        with reported_as("OpenVINO cannot run the model"):
+            return list(request.infer(dict(inputs), share_inputs=True, share_outputs=True).values())
+
+    return run
