@@ -57,29 +57,43 @@ def get_block(schedule: Schedule, name: str) -> Block:
     return schedule.get_sblock(name)
 
 
-def map_nodes(root: Any, kind: type, replace: Callable[[Any], Any]) -> Any:
-    """`root` with `replace` applied to each node of a kind, innermost first."""
-    return tvm_ffi.structural_map(root, (kind, replace))
+def map_nodes(
+    root: Any,
+    kind: type | tuple[type, ...],
+    replace: Callable[[Any], Any],
+    *,
+    outermost_first: bool = False,
+) -> Any:
+    """`root` with `replace` applied to each node of a kind."""
+    return tvm_ffi.structural_map(root, (kind, replace), order="pre" if outermost_first else "post")
+
+
+def contains(root: Any, kind: type) -> bool:
+    found: list[Any] = []
+    tvm_ffi.structural_walk(root, (kind, found.append))
+    return bool(found)
 
 
 def variables_in(expr: Expr) -> list[Expr]:
     return list(tir.analysis.undefined_vars(expr))
 
 
-def lower_blocks(schedule: Schedule) -> PrimFunc:
-    """The scheduled function as plain loops, with its small buffers on the stack.
+def lower_blocks(func: PrimFunc) -> PrimFunc:
+    """A scheduled function as plain loops, with its small buffers on the stack.
 
     TVM takes a buffer of 1 kB or more from its workspace allocator, and LLVM cannot keep such a
     buffer in registers. The mark that keeps it on the stack exists only once blocks are lowered.
     """
 
     def on_stack(node: tir.AllocBuffer) -> tir.AllocBuffer:
-        if math.prod(int(extent) for extent in node.buffer.shape) > _STACK_ELEMENTS:
+        sizes = (int(n) if isinstance(n, tir.IntImm) else math.inf for n in node.buffer.shape)
+        if math.prod(sizes) > _STACK_ELEMENTS:
             return node
         marks = {**node.annotations, "disable_lower_builtin": tir.const(True)}
         return tir.AllocBuffer(node.buffer, marks)
 
-    return map_nodes(_LOWER_BLOCKS(schedule.mod)["main"], tir.AllocBuffer, on_stack)
+    lowered = _LOWER_BLOCKS(tvm.IRModule({"main": func}))["main"]
+    return map_nodes(lowered, tir.AllocBuffer, on_stack)
 
 
 def redirect_output(

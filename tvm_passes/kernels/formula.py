@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -81,7 +80,6 @@ class Formula:
 
     def evaluate(self, tensors: Sequence[te.Tensor], point: Point, result: Expr = None) -> Expr:
         """The value at `point`, in the working dtype. `tensors` hold the operands."""
-        uses = Counter(arg for step in self.steps for arg in step.args)
         values: list[Expr] = []
         bindings: list[tuple[Expr, Expr]] = []
         for number, step in enumerate(self.steps):
@@ -97,12 +95,10 @@ class Formula:
                 value = args[0].astype(step.dtype).astype(dtype)
             else:
                 value = OPERATORS[step.op](*args)
-            if uses[number]:
-                # An operator may mention its argument twice; a name keeps the tree linear.
-                bindings.append((tir.Var(f"step{number}", dtype), value))
-                value = bindings[-1][0]
-            values.append(value)
-        body = values[-1]
+            # An operator may mention its argument twice; a name keeps the tree linear.
+            values.append(tir.Var(f"step{number}", dtype))
+            bindings.append((values[-1], value))
+        body = bindings.pop()[1]
         for name, value in reversed(bindings):
             body = tir.Let(name, value, body)
         return body

@@ -206,10 +206,8 @@ def instance_norm(spec: InstanceNorm, tiling: PlaneTiling) -> Compute:
     def moved(partial: te.Tensor, n: Expr, c: Expr, chunk: Expr, m: Expr, v: Expr) -> Expr:
         first, second = (partial(n, c, chunk, index(k), v).astype("float64") for k in range(2))
         rows = planes.rows_in(chunk, v).astype("float64")
-        return fn.let(
-            planes.read(n, c, chunk, zero, v).astype("float64") - origin(n, c, v),
-            lambda e: tir.Select(m < 1, first + rows * e, second + (first + first + rows * e) * e),
-        )
+        e = planes.read(n, c, chunk, zero, v).astype("float64") - origin(n, c, v)
+        return tir.Select(m < 1, first + rows * e, second + (first + first + rows * e) * e)
 
     total = planes.reduce(2, _sum, power, moved)
 

@@ -15,8 +15,10 @@ from ..._tvm import (
     PrimFunc,
     Schedule,
     ScheduleError,
+    contains,
     dtype_of,
     get_block,
+    lower_blocks,
     map_nodes,
     schedule_of,
     tir,
@@ -25,6 +27,7 @@ from ..._tvm import (
 from .. import functions as fn
 from ..machine import Machine
 from .loops import PARALLEL_WORK
+from .temporaries import without_lets
 
 _FUNCTIONS = {"exp": fn.exp, "erf": fn.erf, "tanh": fn.tanh, "sigmoid": fn.sigmoid}
 _ROW = 1024
@@ -43,8 +46,8 @@ def schedule(func: PrimFunc, machine: Machine) -> PrimFunc:
         with suppress(ScheduleError):
             _schedule_stage(s, block, machine.lanes("float32"))
     (func,) = s.mod.functions.values()
-    func = map_nodes(func, Call, _vectorisable)
-    return func.with_attr("tirx.is_scheduled", True)
+    func = map_nodes(map_nodes(func, Call, _vectorisable), (tir.Max, tir.Min), _keeping_nan)
+    return without_lets(lower_blocks(func)) if contains(func, tir.Let) else func
 
 
 def _stages(s: Schedule) -> list[Block]:
@@ -165,6 +168,14 @@ def _across_terms(
 def _vectorisable(call: Expr) -> Expr:
     function = _FUNCTIONS.get(str(getattr(call.op, "name", "")).rpartition(".")[2])
     return function(*call.args) if function and dtype_of(call) == "float32" else call
+
+
+def _keeping_nan(node: Expr) -> Expr:
+    """TVM's own maximum keeps or drops a NaN by which side it is on."""
+    if dtype_of(node) not in ("float32", "float64"):
+        return node
+    intrinsic = "llvm.maximum" if isinstance(node, tir.Max) else "llvm.minimum"
+    return tir.call_llvm_pure_intrin(dtype_of(node), intrinsic, node.a, node.b)
 
 
 def _from_infinity(block: BlockNode) -> BlockNode:

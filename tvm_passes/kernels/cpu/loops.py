@@ -19,6 +19,7 @@ from ..._tvm import (
 from ..array import Array, Compute, ceil_div
 from ..machine import Machine
 from ..weights import Packing
+from .temporaries import without_lets
 
 PARALLEL_WORK = 1 << 12
 """Vector operations below which waking a second thread costs more than it saves."""
@@ -74,8 +75,8 @@ class Nest:
             point, condition = self._compute.place(*tiled)
             return output.index(point), condition
 
-        func = redirect_output(lower_blocks(self.schedule), output.stored_shape, place)
-        return Kernel(name, sealed(func), output, weights)
+        func = redirect_output(lower_blocks(self.schedule.mod["main"]), output.stored_shape, place)
+        return Kernel(name, sealed(without_lets(func)), output, weights)
 
 
 def register_tiles(machine: Machine) -> Iterator[tuple[int, int]]:

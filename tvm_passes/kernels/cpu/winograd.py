@@ -16,10 +16,13 @@ from .loops import Kernel, Nest, even_part, keeps_cores_busy, register_tiles, st
 
 _TRANSFORM_CYCLES = 6
 """Per vector of a patch, to gather and transform it or to transform and store it."""
-_MEMORY_BYTES_PER_CYCLE = 8
+_MEMORY_BYTES_PER_CYCLE = 12
 """How fast weights arrive. The transformed ones are up to four times as many."""
+_ONE_TASK = 1.5
+"""The penalty for a tiling that leaves a second core nothing to do."""
 _FLOAT = 4
 _MAX_DEPTH = 4096
+"""Past this a band no longer fits any cache."""
 
 
 def _tilings(conv: Conv, machine: Machine) -> Iterator[tuple[float, WinogradTiling]]:
@@ -40,6 +43,8 @@ def _tilings(conv: Conv, machine: Machine) -> Iterator[tuple[float, WinogradTili
             cycles = steps * step_cycles(rows, vectors)
             cycles += bands * band * rows * products * (blocks_in + blocks_out) * _TRANSFORM_CYCLES
             cycles += weight_bytes / _MEMORY_BYTES_PER_CYCLE
+            if bands * ceil_div(blocks_out, vectors) < min(machine.cores, 2):
+                cycles *= _ONE_TASK
             yield cycles, WinogradTiling(side, lanes, rows, vectors, band)
 
 

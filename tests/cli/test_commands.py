@@ -1,0 +1,113 @@
+import sys
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+
+from tests import reference
+from tests.support import assert_close
+from tvm_passes.cli import main
+from tvm_passes.compare.net import Net
+
+X = np.random.default_rng(0).normal(size=(2, 3, 8, 8)).astype(np.float32)
+
+
+@pytest.fixture
+def cli(tmp_path, monkeypatch, capfd):
+    """Runs a command line in a folder that holds model.onnx and x.npy."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("COLUMNS", "120")
+    net = Net()
+    y = net.batch_norm(net.conv(net.input("n", 3, 8, 8, name="a=b"), 4, 3))
+    onnx.save(net.model(net.op("Relu", y, name="[red]\x1b[2Jy")), "model.onnx")
+    np.save("x.npy", X)
+
+    def run(line):
+        monkeypatch.setattr(sys, "argv", ["tvm-passes", *line.split()])
+        with pytest.raises(SystemExit) as stop:
+            main()
+        return stop.value.code or 0, *capfd.readouterr()
+
+    return run
+
+
+def test_compile_and_then_run(cli):
+    code, out, _ = cli("compile model.onnx -o model.so --input-shape a=b=2,3,8,8")
+    assert code == 0
+    assert "1 of 1 folded" in out
+    for model in "model.so", "model.onnx":
+        assert cli(f"run {model} --input x.npy -o y.npz --threads 1")[0] == 0
+        (want,) = reference.evaluate(onnx.load("model.onnx"), {"a=b": X})
+        assert_close(np.load("y.npz")["[red]\x1b[2Jy:0"], want)
+
+
+def test_verify_prints_each_outputs_error_and_its_name_as_text(cli):
+    code, out, _ = cli("verify model.onnx --input-shape 1,3,8,8")
+    assert code == 0
+    assert "[red]\\x1b[2Jy:0" in out
+    assert "e-0" in out
+    assert "\x1b" not in out
+
+
+def test_verify_finds_a_difference(cli):
+    net = Net()
+    vectors = map(net.constant, ([1, 1], [0, 0], [0, 0], [0, 1]))
+    onnx.save(net.model(net.op("BatchNormalization", net.input(4, 2), *vectors)), "dead.onnx")
+    assert cli("verify dead.onnx")[0] == 0
+    code, out, _ = cli("verify dead.onnx --zero-variance repair")
+    assert code == 1
+    assert "differs" in out
+
+
+def test_verify_cannot_tell_when_rounding_decides_the_result(cli):
+    """ONNX Runtime folds the BatchNorm only when it optimises, and the sine magnifies that."""
+    net = Net()
+    y = net.batch_norm(net.conv(net.input(1, 3, 8, 8), 4, 3))
+    onnx.save(net.model(net.op("Sin", net.op("Mul", net.relu(y), net.constant(1e7)))), "wild.onnx")
+    code, out, err = cli("verify wild.onnx")
+    assert code == 2
+    assert "cannot tell" in out
+    assert "pass real inputs with --input" in err
+
+
+def test_bench_times_each_engine(cli):
+    code, out, _ = cli("bench model.onnx --input x.npy --rounds 1 --threads 1")
+    assert code == 0
+    rows = {line[:14].strip(): line[14:].split() for line in out.splitlines()}
+    assert float(rows["tvm-passes"][0]) > 0
+    assert float(rows["ONNX Runtime"][0]) > 0
+    assert float(rows["tvm-passes"][-1]) < 1e-5
+
+
+def test_demo(cli):
+    code, out, _ = cli("demo")
+    assert code == 0
+    for words in "20 of 20 folded", "The results match", "Time / ours":
+        assert words in out
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("compile model.onnx -o m.so", "--input-shape a=b=1,3,8,8"),
+        ("compile model.onnx -o m.txt", "must end in .so"),
+        ("compile model.onnx", "Missing option"),
+        ("compile x.npy -o m.so", "cannot read x.npy as ONNX"),
+        ("compile model.onnx -o m.so --input x.npy --target z80", "neither a file nor"),
+        ("run absent.so", "No such file"),
+        ("run model.onnx --input model.onnx", "as a .npy file"),
+        ("run model.onnx --input c=x.npy", "names no input"),
+        ("run model.onnx --input x.npy --input x.npy", "given twice"),
+        ("run model.onnx --input x.npy -o .", "it is a folder"),
+        ("verify model.onnx --input-shape 1,3,eight", "takes sizes such as"),
+        ("verify model.onnx --input-shape 1,4,8,8", "must have the shape (?, 3, 8, 8)"),
+        ("bench model.onnx --threads 0", "--threads"),
+        ("explode", "No such command"),
+    ],
+)
+def test_bad_input_is_one_line_and_exit_2(cli, line, message):
+    code, out, err = cli(line)
+    assert (code, out, len(err.splitlines())) == (2, "", 1)
+    assert message in err
+    assert sorted(path.name for path in Path().iterdir()) == ["model.onnx", "x.npy"]

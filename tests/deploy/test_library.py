@@ -1,0 +1,123 @@
+import subprocess
+import sys
+from unittest import mock
+
+import numpy as np
+import pytest
+import tvm
+
+import tvm_passes
+from tests import reference
+from tests.support import assert_close, inputs_for
+from tvm_passes.compare.net import Net
+from tvm_passes.deploy import cpu
+
+
+def network(seed):
+    net = Net(seed)
+    y = net.batch_norm(net.conv(net.input(1, 3, 30, 30, name='é"x'), 16, 3), 'say "}"\n')
+    return net.model(y, net.op("GlobalAveragePool", y))
+
+
+ONNX = network(0)
+INPUTS = inputs_for(ONNX)
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    path = tmp_path_factory.mktemp("a folder") / "model.so"
+    tvm_passes.compile(ONNX).save(path)
+    return path
+
+
+def assert_computes(model, onnx_model):
+    for got, want in zip(model.run(INPUTS), reference.evaluate(onnx_model, INPUTS), strict=True):
+        assert_close(got, want)
+
+
+def test_results_and_report_survive_saving_twice(saved, tmp_path):
+    tvm_passes.load(saved).save(tmp_path / "again.so")
+    model = tvm_passes.load(tmp_path / "again.so", threads=1)
+    assert_computes(model, ONNX)
+    assert model.report == tvm_passes.compile(ONNX).report
+
+
+def test_tvm_alone_runs_it_and_reads_its_manifest(saved, tmp_path):
+    code = """
+import json, sys, numpy, tvm
+vm = tvm.relax.VirtualMachine(tvm.runtime.load_module(sys.argv[1]), tvm.cpu())
+numpy.save("y.npy", vm["main"](tvm.runtime.tensor(numpy.load("x.npy")))[0].numpy())
+print(json.loads(vm["tvm_passes_manifest"]())["inputs"][0]["shape"], "tvm_passes" in sys.modules)
+"""
+    np.save(tmp_path / "x.npy", *INPUTS.values())
+    printed = subprocess.check_output([sys.executable, "-c", code, saved], cwd=tmp_path, text=True)
+    assert printed.strip() == "[1, 3, 30, 30] False"
+    assert_close(np.load(tmp_path / "y.npy"), reference.evaluate(ONNX, INPUTS)[0])
+
+
+def test_saving_over_a_loaded_library_gives_the_new_model(saved, tmp_path, capfd):
+    (path := tmp_path / "model.so").write_bytes(saved.read_bytes())
+    old = tvm_passes.load(path)
+    tvm_passes.compile(network(1)).save(path)
+    assert_computes(tvm_passes.load(path), network(1))
+    assert_computes(old, ONNX)
+    assert capfd.readouterr().err == ""
+
+
+def test_a_stripped_library_still_loads(saved, tmp_path):
+    subprocess.run(["strip", "-o", tmp_path / "small.so", saved], check=True)
+    assert_computes(tvm_passes.load(tmp_path / "small.so"), ONNX)
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda b: b"", "not a shared library"),
+        (lambda b: b[: len(b) // 2], "truncated"),
+        (lambda b: b[:-1], "truncated"),
+        (
+            lambda b: b.replace(b"tvm_passes_format", b"someone_elses_key"),
+            "not saved by tvm-passes",
+        ),
+        (lambda b: b.replace(b'_format": 1', b'_format": 2'), "format 2.*upgrade"),
+        (lambda b: b.replace(b'"tvm_version": "0', b'"tvm_version": "9'), "needs TVM 9"),
+        (lambda b: b.replace(b'"architecture": "', b'"architecture":"m'), "compiled for m"),
+    ],
+)
+def test_a_library_that_cannot_run_is_refused(saved, tmp_path, damage, message):
+    (path := tmp_path / "bad.so").write_bytes(damage(saved.read_bytes()))
+    with pytest.raises(tvm_passes.Error, match=message):
+        tvm_passes.load(path)
+
+
+def test_a_cpu_without_the_instructions_refuses_to_load_or_run(tmp_path):
+    model = tvm_passes.compile(ONNX, target="x86-64-v4")
+    model.save(tmp_path / "wide.so")
+    with mock.patch.object(cpu, "_host_features", return_value={"avx512f": False}):
+        with pytest.raises(tvm_passes.Error, match="lacks: avx512f"):
+            tvm_passes.load(tmp_path / "wide.so")
+        with pytest.raises(tvm_passes.Error, match="lacks: avx512f"):
+            model.run(INPUTS)
+
+
+def test_a_failed_save_leaves_the_old_file(tmp_path):
+    def half_written(_, path):
+        with open(path, "w") as file:
+            file.write("half")
+        raise RuntimeError("the disk is full")
+
+    (path := tmp_path / "model.so").write_text("old")
+    with (
+        mock.patch.object(tvm.runtime.Executable, "export_library", half_written),
+        pytest.raises(tvm_passes.Error, match="the disk is full"),
+    ):
+        tvm_passes.compile(ONNX).save(path)
+    assert [(file.name, file.read_text()) for file in tmp_path.iterdir()] == [("model.so", "old")]
+
+
+@pytest.mark.parametrize(
+    ("name", "message"), [("m.onnx", r"end in \.so"), ("no/m.so", "no folder")]
+)
+def test_bad_paths(saved, tmp_path, name, message):
+    with pytest.raises(tvm_passes.Error, match=message):
+        tvm_passes.load(saved).save(tmp_path / name)

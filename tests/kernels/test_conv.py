@@ -1,0 +1,114 @@
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests import strategies
+from tests.support import check, inputs_for, kernels
+from tvm_passes.compare.net import Net
+
+
+@given(
+    window=strategies.windows(),
+    groups=st.sampled_from([1, 1, 1, 2, 3, 20]),
+    depth=strategies.channels,
+    width=strategies.channels,
+    batch=st.integers(1, 2),
+    dtype=strategies.dtypes,
+    machine=strategies.machines,
+    is_blocked=st.booleans(),
+    constant_weights=st.sampled_from([True, True, False]),
+)
+def test_any_convolution(
+    window, groups, depth, width, batch, dtype, machine, is_blocked, constant_weights
+):
+    plane, kernel, attributes = window
+    if groups == 20:
+        depth, width = 1, 1 + width % 2
+    net = Net(dtype=dtype)
+    x = net.input(batch, groups * depth, *plane)
+    x = strategies.blocked(net, x) if is_blocked else x
+    w = (net.weights if constant_weights else net.input)(groups * width, depth, *kernel)
+    y = net.op("Conv", x, w, net.weights(groups * width), group=groups, **attributes)
+    check(net.model(y), machine=machine)
+
+
+@given(
+    depth=st.sampled_from([16, 24, 33, 64]),
+    width=st.sampled_from([24, 32, 50, 64]),
+    plane=st.tuples(st.integers(6, 30), st.integers(6, 30)),
+    pads=st.lists(st.integers(0, 2), min_size=4, max_size=4),
+    batch=st.integers(1, 3),
+    machine=strategies.machines,
+)
+def test_any_3x3_convolution(depth, width, plane, pads, batch, machine):
+    net = Net()
+    y = net.op("Conv", net.input(batch, depth, *plane), net.weights(width, depth, 3, 3), pads=pads)
+    check(net.model(net.relu(y)), machine=machine)
+
+
+@given(
+    window=strategies.windows(pads_inside_kernel=True),
+    groups=st.integers(1, 2),
+    depth=st.sampled_from([1, 3, 16]),
+    width=st.sampled_from([1, 5, 16]),
+    machine=strategies.machines,
+    data=st.data(),
+)
+def test_any_transposed_convolution(window, groups, depth, width, machine, data):
+    plane, kernel, attributes = window
+    extra = [data.draw(st.integers(0, stride - 1)) for stride in attributes["strides"]]
+    net = Net()
+    x = net.input(1, groups * depth, *(min(n, 9) for n in plane))
+    w, bias = net.weights(groups * depth, width, *kernel), net.weights(groups * width)
+    y = net.op("ConvTranspose", x, w, bias, group=groups, output_padding=extra, **attributes)
+    check(net.model(y), machine=machine)
+
+
+@pytest.mark.parametrize(
+    ("shape", "layer", "kernel"),
+    [
+        pytest.param((1, 64, 18, 18), (64, 3), "winograd", id="3x3"),
+        pytest.param((1, 64, 18, 18), (64, 3, 2), "conv", id="strided"),
+        pytest.param((1, 3, 40, 40), (32, 3), "conv", id="too-few-channels-for-winograd"),
+        pytest.param((1, 5, 9, 9), (1, 3), "conv", id="one-output-channel"),
+        pytest.param((1, 16, 1, 1), (24, 1), "conv", id="one-pixel"),
+        pytest.param((1, 16, 13, 13), (80, 1), "conv", id="prime-width-odd-blocks"),
+        pytest.param((1, 2, 2500), (8, 5), "conv", id="row-longer-than-a-task"),
+    ],
+)
+def test_which_kernel(shape, layer, kernel, machine):
+    net = Net()
+    compiled = check(net.model(net.conv(net.input(*shape), *layer, bias=True)), machine=machine)
+    assert kernels(compiled) == [kernel, "relayout"]
+
+
+def test_depthwise_has_its_own_kernel(machine):
+    net = Net()
+    y = net.relu(net.conv(net.input(1, 40, 37, 35), 40, 3, 2, group=40, bias=True))
+    assert kernels(check(net.model(y), machine=machine)) == ["depthwise", "relayout"]
+
+
+def test_lanes_past_the_last_channel_never_reach_a_result(machine):
+    """The spare lanes of the first layer hold 1 / 0."""
+    net = Net()
+    w = net.constant(net.rng.uniform(0.5, 1, (21, 3, 1, 1)))
+    y = net.op("Conv", net.input(1, 3, 12, 12), w, channels=21)
+    y = net.op("Mul", net.op("Log", y), y)
+    model = net.model(net.conv(y, 32, 3), net.conv(y, 8, 1), net.instance_norm(y))
+    check(model, inputs_for(model, mean=9), machine=machine)
+
+
+def test_an_infinity_stays_in_its_group():
+    net = Net()
+    model = net.model(net.conv(net.input(1, 8, 5, 5), 8, 1, group=2))
+    inputs = inputs_for(model)
+    inputs["input1"][0, 0, 2, 2] = np.inf
+    check(model, inputs)
+
+
+def test_a_very_deep_sum_does_not_drift():
+    net = Net()
+    y = net.op("Conv", net.input(1, 1, 1 << 20), net.constant(np.ones((4, 1, 1 << 20))))
+    model = net.model(y)
+    check(model, inputs_for(model, mean=0.7, std=0.01))

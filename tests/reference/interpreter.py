@@ -1,0 +1,144 @@
+"""Evaluate an ONNX model with every float widened to float64."""
+
+import math
+from functools import reduce
+
+import numpy as np
+from onnx import helper, numpy_helper
+
+from . import windows
+
+
+def _along_channels(x, *vectors):
+    return (v.reshape(-1, *[1] * (x.ndim - 2)) for v in vectors)
+
+
+def _plane(x):
+    return tuple(range(2, x.ndim))
+
+
+def _normalized(x, mean, variance, gamma, beta, epsilon):
+    return gamma * (x - mean) / np.sqrt(variance + float(np.float32(epsilon))) + beta
+
+
+def batch_norm(x, gamma, beta, mean, variance, epsilon=1e-5, training_mode=0, momentum=0.9):
+    if not training_mode:
+        return _normalized(x, *_along_channels(x, mean, variance, gamma, beta), epsilon)
+    seen = x.mean((0, *_plane(x))), x.var((0, *_plane(x)))
+    y = batch_norm(x, gamma, beta, *seen, epsilon)
+    return (
+        y,
+        mean + (1 - momentum) * (seen[0] - mean),
+        variance + (1 - momentum) * (seen[1] - variance),
+    )
+
+
+def instance_norm(x, gamma, beta, epsilon=1e-5):
+    moments = x.mean(_plane(x), keepdims=True), x.var(_plane(x), keepdims=True)
+    return _normalized(x, *moments, *_along_channels(x, gamma, beta), epsilon)
+
+
+def gemm(a, b, c=0, alpha=1, beta=1, transA=0, transB=0):
+    return alpha * (a.T if transA else a) @ (b.T if transB else b) + beta * c
+
+
+def pad(x, pads, fill=None, mode="constant"):
+    options = {"constant_values": 0 if fill is None else fill} if mode == "constant" else {}
+    before, after = pads.reshape(2, -1)
+    kept = (
+        slice(max(-a, 0), n - max(-b, 0)) for a, b, n in zip(before, after, x.shape, strict=True)
+    )
+    return np.pad(x[*kept], np.maximum(pads, 0).reshape(2, -1).T, mode, **options)
+
+
+def resize(x, _, scales, mode="nearest", coordinate_transformation_mode="half_pixel", **attributes):
+    """Nearest and linear, with half-pixel or asymmetric coordinates."""
+    offset = {"half_pixel": 0.5, "asymmetric": 0}[coordinate_transformation_mode]
+    for axis, scale in enumerate(scales):
+        size = x.shape[axis]
+        at = (np.arange(int(size * scale)) + offset) / scale - offset
+        if mode == "nearest":
+            at = np.floor(at) if attributes.get("nearest_mode") == "floor" else np.ceil(at - 0.5)
+        matrix = np.maximum(1 - np.abs(at.clip(0, size - 1)[:, None] - np.arange(size)), 0)
+        x = np.moveaxis(np.tensordot(matrix, x, (1, axis)), 0, axis)
+    return x
+
+
+def softmax(x, axis=-1):
+    powers = np.exp(x - x.max(axis, keepdims=True))
+    return powers / powers.sum(axis, keepdims=True)
+
+
+def _reduction(function):
+    def apply(x, axes=None, keepdims=1):
+        return function(x, None if axes is None else tuple(axes), keepdims=bool(keepdims))
+
+    return apply
+
+
+OPERATORS = {
+    "Abs": np.abs,
+    "Add": np.add,
+    "AveragePool": windows.average_pool,
+    "BatchNormalization": batch_norm,
+    "Clip": np.clip,
+    "Concat": lambda *parts, axis: np.concatenate(parts, axis),
+    "Conv": windows.conv,
+    "ConvTranspose": windows.conv_transpose,
+    "Div": np.divide,
+    "Erf": np.vectorize(math.erf),
+    "Exp": np.exp,
+    "Flatten": lambda x: x.reshape(len(x), -1),
+    "Gelu": lambda x: x * (1 + np.vectorize(math.erf)(x / math.sqrt(2))) / 2,
+    "Gemm": gemm,
+    "GlobalAveragePool": lambda x: x.mean(_plane(x), keepdims=True),
+    "GlobalMaxPool": lambda x: x.max(_plane(x), keepdims=True),
+    "HardSwish": lambda x: x * np.clip(x + 3, 0, 6) / 6,
+    "Identity": lambda x: x,
+    "InstanceNormalization": instance_norm,
+    "LeakyRelu": lambda x, alpha=0.01: np.where(x < 0, alpha * x, x),
+    "Log": np.log,
+    "MatMul": np.matmul,
+    "Max": lambda *parts: reduce(np.maximum, parts),
+    "MaxPool": windows.max_pool,
+    "Mul": np.multiply,
+    "PRelu": lambda x, slope: np.where(x < 0, slope * x, x),
+    "Pad": pad,
+    "Pow": np.power,
+    "ReduceMax": _reduction(np.max),
+    "ReduceMean": _reduction(np.mean),
+    "ReduceSum": _reduction(np.sum),
+    "Relu": lambda x: np.maximum(x, 0),
+    "Reshape": np.reshape,
+    "Resize": resize,
+    "Shape": lambda x: np.array(x.shape),
+    "Sigmoid": lambda x: 1 / (1 + np.exp(-x)),
+    "Softmax": softmax,
+    "Sub": np.subtract,
+    "Tanh": np.tanh,
+    "Transpose": lambda x, perm: x.transpose(perm),
+}
+
+
+def _widened(array):
+    return array.astype(np.float64) if array.dtype.kind == "f" else array
+
+
+def _graph(graph, values):
+    values = values | {t.name: _widened(numpy_helper.to_array(t)) for t in graph.initializer}
+    for node in graph.node:
+        attributes = {a.name: helper.get_attribute_value(a) for a in node.attribute}
+        attributes = {k: v.decode() if isinstance(v, bytes) else v for k, v in attributes.items()}
+        inputs = [values[name] if name else None for name in node.input]
+        if node.op_type == "If":
+            results = _graph(attributes["then_branch" if inputs[0] else "else_branch"], values)
+        else:
+            results = OPERATORS[node.op_type](*inputs, **attributes)
+        several = isinstance(results, list | tuple)
+        values.update(zip(node.output, results if several else [results], strict=False))
+    return [np.asarray(values[output.name]) for output in graph.output]
+
+
+def evaluate(model, inputs):
+    with np.errstate(all="ignore"):
+        return _graph(model.graph, {name: _widened(x) for name, x in inputs.items()})

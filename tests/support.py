@@ -1,0 +1,91 @@
+"""Helpers that many tests share."""
+
+from contextlib import nullcontext
+from unittest import mock
+
+import numpy as np
+import onnx
+import tvm
+from tvm import relax
+
+import tvm_passes
+from tests import reference
+from tvm_passes.kernels.machine import Machine
+
+TOLERANCE = {"float16": 2e-3, "float32": 1e-5, "float64": 1e-12}
+"""Of the largest output."""
+
+MACHINES = {
+    "avx512": Machine(64, 32, cores=2, l2_bytes=1 << 20),
+    "avx2": Machine(32, 16, cores=1),
+    "tiny-cache": Machine(16, 16, cores=16, l2_bytes=8 << 10),
+}
+"""LLVM splits a vector that is too wide, so every machine's tiles run on any CPU."""
+
+
+def inputs_for(model, mean=0.0, std=1.0):
+    rng, inputs = np.random.default_rng(1), {}
+    for value in model.graph.input:
+        tensor = value.type.tensor_type
+        values = rng.normal(mean, std, [n.dim_value for n in tensor.shape.dim])
+        inputs[value.name] = values.astype(onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type))
+    return inputs
+
+
+def assert_close(got, want, tolerance=None):
+    assert got.shape == want.shape
+    tolerance = TOLERANCE.get(got.dtype.name, 0) if tolerance is None else tolerance
+    largest = np.abs(want[np.isfinite(want)]).max(initial=0)
+    np.testing.assert_allclose(got.astype(np.float64), want, rtol=0, atol=tolerance * largest)
+
+
+def check(model, inputs=None, machine=None, tolerance=None, **options):
+    """Compile an ONNX model, and compare its outputs with the float64 reference's."""
+    inputs = inputs_for(model) if inputs is None else inputs
+    pretend = mock.patch.object(Machine, "of", return_value=MACHINES.get(machine))
+    with pretend if machine else nullcontext():
+        compiled = tvm_passes.compile(model, **options)
+    for got, want in zip(compiled.run(inputs), reference.evaluate(model, inputs), strict=True):
+        assert got.dtype == next(iter(inputs.values())).dtype
+        assert_close(got, want, tolerance)
+    return compiled
+
+
+def kernels(compiled):
+    """The kernels that a `Model` or an executable calls, in order, less prefix and number."""
+    executable = compiled._latest.content if isinstance(compiled, tvm_passes.Model) else compiled
+    lines = (line.split() for line in executable.as_text().splitlines())
+    names = (words[1] for words in lines if words[:1] == ["call"])
+    return [
+        name.removeprefix("tvm_passes_").rstrip("0123456789")
+        for name in names
+        if not name.startswith("vm.builtin")
+    ]
+
+
+def function_of(build, **params):
+    """A Relax module whose `main` is `build(**params)`. A param is an array or a type."""
+    types = {
+        name: relax.TensorType(p.shape, p.dtype.name) if isinstance(p, np.ndarray) else p
+        for name, p in params.items()
+    }
+    variables = {name: relax.Var(name, ty) for name, ty in types.items()}
+    builder = relax.BlockBuilder()
+    with builder.function("main", list(variables.values())):
+        with builder.dataflow():
+            result = builder.emit_output(build(**variables))
+        builder.emit_func_output(result)
+    return builder.get()
+
+
+def const(array):
+    return relax.const(tvm.runtime.tensor(np.ascontiguousarray(array)))
+
+
+def run_main(executable, *arrays):
+    machine = relax.VirtualMachine(executable, tvm.cpu())
+    return machine["main"](*map(tvm.runtime.tensor, arrays)).numpy()
+
+
+def calls(module, operator):
+    return module.script().count(f"R.{operator}(")
