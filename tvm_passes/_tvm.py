@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import tvm
 import tvm_ffi
 from tvm import s_tir, te, tirx
+
+from .errors import Error
 
 tir = tirx
 
@@ -34,6 +37,20 @@ _LOWER_BLOCKS = tvm.transform.Sequential(
         s_tir.transform.LowerOpaqueBlock(),
     ]
 )
+
+
+@tvm_ffi.register_error
+class TvmPassesError(Error):
+    """TVM rebuilds an exception that leaves a pass from the name of its class."""
+
+
+@contextmanager
+def keeping_errors() -> Iterator[None]:
+    """Around the body of a pass, so that an `Error` is still one when the caller gets it."""
+    try:
+        yield
+    except Error as error:
+        raise TvmPassesError(str(error)) from error
 
 
 def dtype_of(expr: Expr) -> str:
@@ -68,10 +85,13 @@ def map_nodes(
     return tvm_ffi.structural_map(root, (kind, replace), order="pre" if outermost_first else "post")
 
 
-def contains(root: Any, kind: type) -> bool:
+def contains(
+    root: Any, kind: type | tuple[type, ...], test: Callable[[Any], bool] = lambda _: True
+) -> bool:
+    """Whether `root` has a node of a kind that passes `test`."""
     found: list[Any] = []
     tvm_ffi.structural_walk(root, (kind, found.append))
-    return bool(found)
+    return any(map(test, found))
 
 
 def variables_in(expr: Expr) -> list[Expr]:

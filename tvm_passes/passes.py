@@ -7,6 +7,7 @@ from typing import Any
 
 import tvm
 
+from ._tvm import keeping_errors
 from .fold.affine import check_zero_variance
 from .fold.report import Report
 from .relax.batch_norm import rewrite_batch_norms
@@ -23,6 +24,7 @@ class _BatchNormPass:
         self._params, self._zero_variance = params, zero_variance
         self.report = Report()
 
+    @keeping_errors()
     def transform_module(self, module: tvm.IRModule, _: tvm.transform.PassContext) -> tvm.IRModule:
         if self._params:
             module = bind_params(module, self._params)

@@ -44,8 +44,8 @@ def relative_error(got: np.ndarray, want: np.ndarray) -> float:
     if not (np.isfinite(got[differ]).all() and np.isfinite(want[differ]).all()):
         return math.inf
     # Integers beyond 2**53 can differ and still convert to the same float.
-    largest = max(np.abs(got[differ] - want[differ]).max(), np.finfo(np.float64).tiny)
-    return float(largest / (np.abs(want[np.isfinite(want)]).max() or 1))
+    error = np.abs(got[differ] - want[differ]).max() / (np.abs(want[np.isfinite(want)]).max() or 1)
+    return float(max(error, np.finfo(np.float64).tiny))
 
 
 def compare(

@@ -7,7 +7,7 @@ polynomials here instead, good to a few units in the last place. Other dtypes us
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -56,13 +56,19 @@ def lowest(dtype: str) -> float:
     return -math.inf if dtype.startswith("float") else int(np.iinfo(dtype).min)
 
 
-def max_reducer(dtype: str) -> Callable[..., Expr]:
-    """Unlike `te.max`, it starts from minus infinity and keeps every NaN."""
+def largest(value: Expr, axes: Sequence[Expr]) -> Expr:
+    """A reduction that, unlike `te.max`, starts from minus infinity and keeps every NaN."""
+    dtype = dtype_of(value)
     combine = maximum if dtype.startswith("float") else tir.max
-    return tir.comm_reducer(lambda a, b: combine(a, b), lambda _: tir.const(lowest(dtype), dtype))
+    reducer = tir.comm_reducer(
+        lambda so_far, new: let(new, lambda x: combine(so_far, x)),
+        lambda _: tir.const(lowest(dtype), dtype),
+    )
+    return reducer(value, axes)
 
 
 def let(value: Expr, body: Callable[[Expr], Expr]) -> Expr:
+    """`body(value)`, for a body that mentions its argument more than once."""
     name = tir.Var("t", dtype_of(value))
     return tir.Let(name, value, body(name))
 

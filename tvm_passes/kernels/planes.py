@@ -158,7 +158,7 @@ def global_pool(spec: GlobalPool, tiling: PlaneTiling) -> Compute:
     if spec.kind == "max":
         total = planes.reduce(
             1,
-            fn.max_reducer(planes.dtype),
+            fn.largest,
             lambda n, c, chunk, row, _, v: planes.read(n, c, chunk, row, v),
             lambda partial, *at: partial(*at),
         )
@@ -206,8 +206,10 @@ def instance_norm(spec: InstanceNorm, tiling: PlaneTiling) -> Compute:
     def moved(partial: te.Tensor, n: Expr, c: Expr, chunk: Expr, m: Expr, v: Expr) -> Expr:
         first, second = (partial(n, c, chunk, index(k), v).astype("float64") for k in range(2))
         rows = planes.rows_in(chunk, v).astype("float64")
-        e = planes.read(n, c, chunk, zero, v).astype("float64") - origin(n, c, v)
-        return tir.Select(m < 1, first + rows * e, second + (first + first + rows * e) * e)
+        return fn.let(
+            planes.read(n, c, chunk, zero, v).astype("float64") - origin(n, c, v),
+            lambda e: tir.Select(m < 1, first + rows * e, second + (first + first + rows * e) * e),
+        )
 
     total = planes.reduce(2, _sum, power, moved)
 
@@ -220,10 +222,14 @@ def instance_norm(spec: InstanceNorm, tiling: PlaneTiling) -> Compute:
         variance = fn.at_least(second - first * first, 0)
         deviation = tir.sqrt(variance + fn.like(spec.epsilon, variance))
         gain = spec.scale.read(scale, where).astype("float64") / deviation
-        rounded = (origin(n, c, v) + first).astype(planes.dtype)
-        lost = origin(n, c, v) + first - rounded.astype("float64")
-        shift = spec.bias.read(bias, where).astype("float64") - lost * gain
-        return tir.Select(m < 1, rounded, tir.Select(m < 2, gain, shift).astype(planes.dtype))
+        offset = spec.bias.read(bias, where).astype("float64")
+
+        def choose(mean: Expr) -> Expr:
+            rounded = mean.astype(planes.dtype)
+            shift = offset - (mean - rounded.astype("float64")) * gain
+            return tir.Select(m < 1, rounded, tir.Select(m < 2, gain, shift).astype(planes.dtype))
+
+        return fn.let(origin(n, c, v) + first, choose)
 
     affine = stage("affine", (*planes.tasks, 3, tiling.channels), coefficient)
 

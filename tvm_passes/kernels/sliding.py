@@ -90,8 +90,7 @@ def depthwise(conv: Conv, tiling: SlidingTiling) -> Compute:
 def pool(spec: Pool, tiling: SlidingTiling) -> Compute:
     dtype = working_dtype(spec.source.dtype)
     if spec.kind == "max":
-        largest = fn.max_reducer(dtype)
-        return _slide(spec, tiling, lambda x, _, axes: largest(x, axes), fill=fn.lowest(dtype))
+        return _slide(spec, tiling, lambda x, _, axes: fn.largest(x, axes), fill=fn.lowest(dtype))
     total = "float64" if spec.window.taps > _FLOAT32_TAPS else dtype
     return _slide(
         spec,

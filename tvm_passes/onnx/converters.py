@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import reduce
 
 import numpy as np
 from tvm import relax
@@ -119,6 +120,11 @@ def _pad(node: Node) -> relax.Expr:
     return padded(cropped(x, np.array(sizes)))
 
 
+def _variadic(binary: Callable[..., relax.Expr]) -> Callable[[Node], relax.Expr]:
+    """TVM stacks the inputs and reduces them, which no kernel can take as its epilogue."""
+    return lambda node: reduce(binary, map(node.input, range(len(node.values))))
+
+
 CONVERTERS: dict[str, Callable[[Node], relax.Expr | list[Value]]] = {
     "AveragePool": windows.average_pool,
     "BatchNormalization": _batch_norm,
@@ -129,8 +135,11 @@ CONVERTERS: dict[str, Callable[[Node], relax.Expr | list[Value]]] = {
     "GlobalAveragePool": windows.global_average_pool,
     "GlobalMaxPool": windows.global_max_pool,
     "InstanceNormalization": _instance_norm,
+    "Max": _variadic(relax.op.maximum),
     "MaxPool": windows.max_pool,
+    "Min": _variadic(relax.op.minimum),
     "Pad": _pad,
     "Resize": resize,
+    "Sum": _variadic(relax.op.add),
     "Upsample": resize,
 }

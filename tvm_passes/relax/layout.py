@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 from tvm import relax
 
+from ..kernels.array import Array, ceil_div
 from .graph import Call, Graph
 from .values import dtype, plane_letters, shape
 
@@ -42,7 +43,9 @@ def _resize(graph: Graph, call: Call, block: int, blocked: Blocked) -> relax.Exp
     if a.layout != "NC" + plane or dtype(call) != dtype(x):
         return None
     resized = getattr(relax.op.image, call.name)(
-        relax.op.reshape(blocked(x), [-1, *shape(x)[2:], block]),
+        relax.op.reshape(
+            blocked(x), [shape(x)[0] * ceil_div(shape(x)[1], block), *shape(x)[2:], block]
+        ),
         size,
         [edge.value for edge in a.roi],
         f"N{plane}C",
@@ -53,7 +56,7 @@ def _resize(graph: Graph, call: Call, block: int, blocked: Blocked) -> relax.Exp
         a.cubic_exclude,
         a.extrapolation_value,
     )
-    return relax.op.reshape(resized, [shape(x)[0], -1, *shape(call)[2:], block])
+    return relax.op.reshape(resized, Array(shape(call), dtype(call), block).stored_shape)
 
 
 CARRIERS: dict[str, Callable[[Graph, Call, int, Blocked], relax.Expr | None]] = {

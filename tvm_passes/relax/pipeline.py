@@ -9,6 +9,7 @@ from tvm import relax
 from tvm.relax.backend.cpu_generic import pipeline as cpu_pipeline
 from tvm.target import Target
 
+from .._tvm import keeping_errors
 from ..errors import Error
 from ..fold.affine import check_zero_variance
 from ..fold.report import Report, joined
@@ -58,6 +59,7 @@ class _Pipeline:
         self._zero_variance = zero_variance
         self.report = Report()
 
+    @keeping_errors()
     def transform_module(self, module: tvm.IRModule, _: tvm.transform.PassContext) -> tvm.IRModule:
         target = Target.current(allow_none=True) or Target("llvm")
         if target.kind.name != "llvm":

@@ -5,6 +5,7 @@ from __future__ import annotations
 from .. import copy
 from ..array import Array, working_dtype
 from ..machine import Machine
+from ..source import Source
 from .loops import Kernel, Nest
 
 _ROW = 1024
@@ -26,4 +27,5 @@ def kernel(spec: copy.Copy, machine: Machine) -> Kernel:
     compute = copy.compute(spec)
     nest = Nest(compute)
     schedule_copy(nest, "result", compute.output, machine)
-    return nest.kernel("elementwise" if spec.source.stored is None else "relayout")
+    only_moves = spec.source == Source.of(spec.source.formula.operands[0])
+    return nest.kernel("relayout" if only_moves else "elementwise")

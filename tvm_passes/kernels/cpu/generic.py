@@ -25,9 +25,10 @@ from ..._tvm import (
     variables_in,
 )
 from .. import functions as fn
+from ..divisions import with_safe_divisions
 from ..machine import Machine
+from .lets import without_lets
 from .loops import PARALLEL_WORK
-from .temporaries import without_lets
 
 _FUNCTIONS = {"exp": fn.exp, "erf": fn.erf, "tanh": fn.tanh, "sigmoid": fn.sigmoid}
 _ROW = 1024
@@ -47,6 +48,7 @@ def schedule(func: PrimFunc, machine: Machine) -> PrimFunc:
             _schedule_stage(s, block, machine.lanes("float32"))
     (func,) = s.mod.functions.values()
     func = map_nodes(map_nodes(func, Call, _vectorisable), (tir.Max, tir.Min), _keeping_nan)
+    func = with_safe_divisions(func)
     return without_lets(lower_blocks(func)) if contains(func, tir.Let) else func
 
 

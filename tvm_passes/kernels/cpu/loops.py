@@ -17,9 +17,10 @@ from ..._tvm import (
     sealed,
 )
 from ..array import Array, Compute, ceil_div
+from ..divisions import with_safe_divisions
 from ..machine import Machine
 from ..weights import Packing
-from .temporaries import without_lets
+from .lets import without_lets
 
 PARALLEL_WORK = 1 << 12
 """Vector operations below which waking a second thread costs more than it saves."""
@@ -76,7 +77,7 @@ class Nest:
             return output.index(point), condition
 
         func = redirect_output(lower_blocks(self.schedule.mod["main"]), output.stored_shape, place)
-        return Kernel(name, sealed(without_lets(func)), output, weights)
+        return Kernel(name, sealed(without_lets(with_safe_divisions(func))), output, weights)
 
 
 def register_tiles(machine: Machine) -> Iterator[tuple[int, int]]:
