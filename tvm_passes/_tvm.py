@@ -5,24 +5,23 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeAlias
 
 import tvm
 import tvm_ffi
-from tvm import s_tir, te, tirx
+from tvm import s_tir, te
+from tvm import tirx as tir
 
 from .errors import Error
 
-tir = tirx
-
-Expr = Any
+Expr: TypeAlias = Any
 """A scalar expression, or a Python number that stands for one."""
-Block = s_tir.schedule.SBlockRV
-Loop = s_tir.schedule.LoopRV
-PrimFunc = tir.PrimFunc
-Schedule = s_tir.Schedule
+Block: TypeAlias = s_tir.schedule.SBlockRV
+Loop: TypeAlias = s_tir.schedule.LoopRV
+PrimFunc: TypeAlias = tir.PrimFunc
+Schedule: TypeAlias = s_tir.Schedule
 ScheduleError = s_tir.schedule.ScheduleError
-BlockNode = s_tir.SBlock
+BlockNode: TypeAlias = s_tir.SBlock
 Call = tvm.ir.Call
 Load = tvm.ir.TensorLoad
 
@@ -137,7 +136,7 @@ def redirect_output(
 
 
 def sealed(func: PrimFunc) -> PrimFunc:
-    """`func`, marked so that no later pass fuses or schedules it again. Relax wants a root block."""
+    """A lowered `func`, with the root block that Relax wants, marked to be left as it is."""
     marks = {"op_pattern": 8, "tirx.is_scheduled": True}
     root = s_tir.SBlockRealize([], True, BlockNode([], [], [], "root", func.body))
     return func.with_body(root).with_attr(marks).without_attr("global_symbol")

@@ -7,7 +7,7 @@ def test_turns_rotate_and_each_begins_with_a_quiet_process():
     log = []
     engines = {name: lambda _, name=name: log.append(name) for name in "abc"}
     with (
-        mock.patch.object(timing, "wait_until_idle", lambda: log.append(" ")),
+        mock.patch.object(timing, "wait_until_idle", side_effect=lambda: log.append(" ")),
         mock.patch.multiple(timing, _TURN_SECONDS=0, _WARM_SECONDS=0),
     ):
         times = timing.race(engines, {}, rounds=2)

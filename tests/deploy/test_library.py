@@ -1,5 +1,6 @@
 import subprocess
 import sys
+from pathlib import Path
 from unittest import mock
 
 import numpy as np
@@ -64,9 +65,11 @@ def test_saving_over_a_loaded_library_gives_the_new_model(saved, tmp_path, capfd
     assert capfd.readouterr().err == ""
 
 
-def test_a_stripped_library_still_loads(saved, tmp_path):
-    subprocess.run(["strip", "-o", tmp_path / "small.so", saved], check=True)
-    assert_computes(tvm_passes.load(tmp_path / "small.so"), ONNX)
+def test_a_library_from_the_first_release_still_opens():
+    """`format1.so` is `ONNX`, saved for plain x86-64 and stripped. It is never made again."""
+    model = tvm_passes.load(Path(__file__).with_name("format1.so"))
+    assert_computes(model, ONNX)
+    assert model.report.batch_norms[0].into == ("conv1",)
 
 
 @pytest.mark.parametrize(

@@ -19,13 +19,15 @@ def test_a_wrapped_pad_of_an_upsampling():
 
 
 def test_the_same_in_the_fallback():
-    x = te.placeholder((8, 11, 2, 256))
-    y = te.compute((8, 18, 2, 256), lambda n, h, k, w: x[n, (h + 3) // 2, k, w])
+    def source(i):
+        return (i // 2 % 18 + 3) // 2
+
+    x = te.placeholder((11, 8))
+    y = te.compute((42, 8), lambda i, j: x[source(i), j])
     kernel = tvm.tirx.build(schedule(te.create_prim_func([x, y]), MACHINES["avx2"]), "llvm")
-    values = np.arange(8 * 11 * 2 * 256, dtype=np.float32).reshape(8, 11, 2, 256)
-    result = tvm.runtime.empty((8, 18, 2, 256))
+    values, result = np.arange(88, dtype=np.float32).reshape(11, 8), tvm.runtime.empty((42, 8))
     kernel(tvm.runtime.tensor(values), result)
-    np.testing.assert_array_equal(result.numpy(), values[:, (np.arange(18) + 3) // 2])
+    np.testing.assert_array_equal(result.numpy(), values[source(np.arange(42))])
 
 
 remaps = st.one_of(

@@ -20,6 +20,7 @@ CASES = {
     "sum-rows": lambda net, x: net.op("ReduceSum", x, _axes(net, 2), keepdims=0),
     "max-of-all": lambda net, x: net.op("ReduceMax", x, keepdims=0),
     "batched-matmul": lambda net, x: net.op("MatMul", x, net.op("Transpose", x, perm=[0, 2, 1])),
+    "cosh": lambda net, x: net.op("Cosh", x),
     "concat": lambda net, x: net.op("Concat", x, net.op("Tanh", x), axis=2),
 }
 

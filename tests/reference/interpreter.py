@@ -85,6 +85,7 @@ OPERATORS = {
     "Concat": lambda *parts, axis: np.concatenate(parts, axis),
     "Conv": windows.conv,
     "ConvTranspose": windows.conv_transpose,
+    "Cosh": np.cosh,
     "Div": np.divide,
     "Erf": np.vectorize(math.erf),
     "Exp": np.exp,

@@ -74,6 +74,17 @@ def test_an_add_that_is_not_per_channel_is_no_bias(random):
     assert_close(run(module, x), normalized(windows.conv(x.astype(float), w) + row, stats))
 
 
+def test_a_float32_bias_after_float16_weights_stays_float32(random):
+    x, w = np.ones((1, 1, 4), np.float16), np.ones((2, 1, 1), np.float16)
+    stats = [np.ones(2, np.float32), random(2), random(2), np.full(2, 1 - 1e-5, np.float32)]
+    module = function_of(
+        lambda x: batch_norm(nn.conv1d(x, const(w), out_dtype="float32"), stats), x=x
+    )
+    module = FoldBatchNorm()(module)
+    assert calls(module, "nn.batch_norm") == 0
+    assert_close(run(module, x), normalized(np.ones((1, 2, 4)), stats))
+
+
 def test_with_nothing_to_fold_the_module_is_as_it_was(random):
     module = function_of(lambda x: batch_norm(nn.relu(x), random(4, 3)), x=random(2, 3))
     fold = FoldBatchNorm()

@@ -36,7 +36,7 @@ def engines(job: options.Job, with_openvino: bool) -> dict[str, peers.Engine]:
         try:
             engine = peers.openvino(job.path, threads, job.inputs)
             engine(job.inputs)
-            found["OpenVINO"] = engine
+            found[peers.OPENVINO] = engine
         except Error as error:
             output.note(f"warning: {error}")
     return found

@@ -14,6 +14,7 @@ Inputs = Mapping[str, np.ndarray]
 Engine = Callable[[Inputs], list[np.ndarray]]
 
 ONNX_RUNTIME = "ONNX Runtime"
+OPENVINO = "OpenVINO"
 
 
 def onnx_runtime(model: Path, threads: int, optimised: bool = True) -> Engine:
@@ -41,7 +42,7 @@ def has_openvino() -> bool:
 
 def openvino(model: Path, threads: int, example: Inputs) -> Engine:
     """Compiled for the shapes of `example`. Left to itself it would compute in bfloat16."""
-    with reported_as("OpenVINO cannot load the model"):
+    with reported_as(f"{OPENVINO} cannot load the model"):
         import openvino as ov
 
         core = ov.Core()
@@ -57,7 +58,7 @@ def openvino(model: Path, threads: int, example: Inputs) -> Engine:
         request = core.compile_model(network, "CPU", settings).create_infer_request()
 
     def run(inputs: Inputs) -> list[np.ndarray]:
-        with reported_as("OpenVINO cannot run the model"):
+        with reported_as(f"{OPENVINO} cannot run the model"):
             return list(request.infer(dict(inputs), share_inputs=True, share_outputs=True).values())
 
     return run

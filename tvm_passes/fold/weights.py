@@ -28,7 +28,9 @@ class Weights:
         exact = self.kernel.astype(np.float64) * affine.scale[self.channel]
         with np.errstate(over="ignore"):
             kernel = exact.astype(dtype)
-            bias = (affine.scale * self.bias.astype(np.float64) + affine.shift).astype(dtype)
+            bias = (affine.scale * self.bias.astype(np.float64) + affine.shift).astype(
+                self.bias.dtype
+            )
         if not (np.isfinite(kernel).all() and np.isfinite(bias).all()):
             raise Declined(f"the folded weights would not be finite in {dtype}")
         # Rounding costs at most half an epsilon of a channel's weight. More than one is underflow.

@@ -27,7 +27,7 @@ _OLDEST_OPSET = 7
 
 
 def _opset(model: ir.Model) -> int:
-    opset = max((model.opset_imports.get(domain, 0) for domain in _DEFAULT_DOMAIN))
+    opset = max(model.opset_imports.get(domain, 0) for domain in _DEFAULT_DOMAIN)
     if opset < _OLDEST_OPSET:
         raise Error(f"the model has opset {opset}; the oldest that is read is {_OLDEST_OPSET}")
     return opset

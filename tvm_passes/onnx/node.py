@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import onnx_ir as ir
@@ -14,7 +14,7 @@ from ..errors import Error
 from ..relax.constants import to_relax
 from ..relax.values import static_shape
 
-Value = np.ndarray | relax.Expr
+Value: TypeAlias = np.ndarray | relax.Expr
 """An array if it is known at compile time."""
 
 

@@ -16,10 +16,9 @@ from .importer import check_operators, to_relax
 
 class OnnxProgram:
     def __init__(self, source: str | os.PathLike[str] | onnx.ModelProto) -> None:
-        is_proto = isinstance(source, onnx.ModelProto)
-        label = "the model" if is_proto else os.fspath(source)
+        label = "the model" if isinstance(source, onnx.ModelProto) else os.fspath(source)
         with reported_as(f"cannot read {label} as ONNX"):
-            proto = source if is_proto else onnx.load(label, format="protobuf")
+            proto = source if isinstance(source, onnx.ModelProto) else onnx.load(label, "protobuf")
             if not proto.graph.output:
                 raise Error(f"cannot read {label} as ONNX: it has no graph with outputs")
             self._model = ir.from_proto(proto)

@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from tvm import relax
@@ -60,7 +61,7 @@ def _axes(node: Node) -> list[_Axis]:
     shape, old = node.shape(0), node.opset < 11
     numbers = [axis % len(shape) for axis in node.attribute("axes") or range(len(shape))]
     have = np.array([shape[axis] for axis in numbers])
-    scales = node.attribute("scales") or node.constant(1 if old else 2, "scales")
+    scales: Any = node.attribute("scales") or node.constant(1 if old else 2, "scales")
     sizes = node.constant(3, "sizes")
     given = [value for value in (scales, sizes) if value is not None]
     if len(given) != 1 or np.shape(given[0]) != have.shape or not np.min(given[0]) > 0:
@@ -79,7 +80,8 @@ def _axes(node: Node) -> list[_Axis]:
         and (roi := node.constant(1, "roi")) is not None
     ):
         rois = [(float(start), float(end)) for start, end in roi.reshape(2, -1).T]
-    rows = zip(numbers, have.tolist(), map(int, sizes), map(float, scales), rois, strict=True)
+    columns = numbers, have.tolist(), map(int, sizes), np.ravel(scales).tolist(), rois
+    rows = zip(*columns, strict=True)
     return [a for row in rows if (a := _Axis(*row)) != _Axis(a.number, a.size, a.size, 1, (0, 1))]
 
 

@@ -48,9 +48,10 @@ def convert(node: Node, proto: onnx.NodeProto) -> list[Value]:
 
 def _check_types(node: Node, proto: onnx.NodeProto, results: list[Value]) -> None:
     """A converter that ignores an attribute or an older opset often shows it in a shape."""
-    given = {name: v for name, v in zip(proto.input, node.values, strict=True) if v is not None}
-    types = {name: _onnx_type(value) for name, value in given.items()}
-    if None in types.values():
+    pairs = zip(proto.input, node.values, strict=True)
+    given: dict[str, Value] = {name: value for name, value in pairs if value is not None}
+    types = {name: ty for name, value in given.items() if (ty := _onnx_type(value)) is not None}
+    if len(types) < len(given):
         return
     data = {
         name: onnx.numpy_helper.from_array(value, name)
@@ -65,12 +66,10 @@ def _check_types(node: Node, proto: onnx.NodeProto, results: list[Value]) -> Non
         is_read = output.uses() or output.is_graph_output()
         if not is_read or have is None or want is None or not want.tensor_type.HasField("shape"):
             continue
-        if all(n.HasField("dim_value") for n in want.tensor_type.shape.dim):
-            if (text := onnx.helper.printable_type(have)) != onnx.helper.printable_type(want):
-                raise node.error(
-                    f"cannot be imported: TVM makes {output.name!r} a {text}, "
-                    f"not a {onnx.helper.printable_type(want)}"
-                )
+        made, wanted = map(onnx.helper.printable_type, (have, want))
+        if made != wanted and all(n.HasField("dim_value") for n in want.tensor_type.shape.dim):
+            problem = f"TVM makes {output.name!r} a {made}, not a {wanted}"
+            raise node.error(f"cannot be imported: {problem}")
 
 
 def _onnx_type(value: Value) -> onnx.TypeProto | None:

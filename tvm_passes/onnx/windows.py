@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import Literal
 
 import numpy as np
 from tvm import relax
@@ -146,7 +147,8 @@ def _indices(node: Node, y: relax.Expr, window: Window) -> relax.Expr:
     def table(array: np.ndarray) -> relax.Expr:
         return to_relax(array.reshape(1, 1, *window.output, -1))
 
-    op, order = relax.op, "F" if node.attribute("storage_order") else "C"
+    op = relax.op
+    order: Literal["C", "F"] = "F" if node.attribute("storage_order") else "C"
     offsets = np.ravel_multi_index(cells, plane, "clip").reshape(*window.output, -1)
     values = op.take(
         op.reshape(node.input(0), [images, channels, -1]), to_relax(offsets), 2, "clip"

@@ -35,7 +35,7 @@ def _apply(lifted: Lifted, decided: Plan) -> dict[relax.Var, relax.Expr]:
         if isinstance(node, Linear) and var in decided.weights:
             weights, call, result = decided.weights[var], values[var], lifted.linears[var].result
             layer = relax.Call(call.op, [call.args[0], to_relax(weights.kernel)], call.attrs)
-            bias = weights.bias.astype(dtype(result)).reshape(along(node.axis, result.ty.ndim))
+            bias = weights.bias.reshape(along(node.axis, result.ty.ndim))
             new[var] = layer
             new[result] = relax.op.add(layer if result is var else var, to_relax(bias))
         elif isinstance(node, BatchNorm) and (var in decided.removed or var in decided.lowered):

@@ -51,7 +51,8 @@ def fusions(graph: Graph, block: list[relax.Var]) -> list[Fusion]:
                 fusion.result, fusion.epilogue = root, groups.pop(root)
             found.append(fusion)
 
-    inside, taken = set(block), set()
+    inside = set(block)
+    taken: set[relax.Var] = set()
 
     def is_private(var: relax.Expr) -> bool:
         if var not in inside or not isinstance(var, relax.DataflowVar):

@@ -99,7 +99,7 @@ def functions(module: tvm.IRModule) -> Iterator[tuple[tvm.ir.GlobalVar, Graph]]:
 def map_blocks(
     function: relax.Function, change: Callable[[relax.BindingBlock], Iterable[relax.Binding]]
 ) -> relax.Function:
-    """`function` with new bindings in each block. They may nest calls, and dead ones are dropped."""
+    """`function` with new bindings in each block. They may nest calls; `tidied` comes next."""
 
     def descend(binding: relax.Binding) -> relax.Binding:
         value = binding.value
@@ -121,7 +121,7 @@ def map_blocks(
 
 
 def tidied(module: tvm.IRModule, changed: dict[tvm.ir.GlobalVar, relax.Function]) -> tvm.IRModule:
-    """A copy of `module` with the functions that `map_blocks` made."""
+    """`module` with the functions from `map_blocks`, normalised and rid of dead bindings."""
     if not changed:
         return module
     module = module.clone()

@@ -72,9 +72,9 @@ class Lifted:
         # Importers cast float16 data up to the dtype of the statistics, and the result back.
         if result is not None and (up := graph.call(data, "astype")) and self._users(data) == 1:
             narrow, down = dtype(up.args[0]), graph.only_user(result)
-            if (narrow, dtype(data)) in _WIDENINGS and graph.call(down, "astype"):
-                if dtype(down) == narrow:
-                    data, result = up.args[0], down
+            is_undone = graph.call(down, "astype") and dtype(down) == narrow
+            if is_undone and (narrow, dtype(data)) in _WIDENINGS:
+                data, result = up.args[0], down
         if data.ty.ndim < 0:
             raise Error(f"BatchNorm {name!r} has an input of unknown rank")
         source = self._source(self._origin(data))
@@ -125,7 +125,7 @@ class Lifted:
             if bias is None:
                 return None
         call = graph.call(var, *CONVS, *TRANSPOSED_CONVS, "matmul")
-        if call is None or var.ty.ndim != result.ty.ndim or "float" not in dtype(var):
+        if call is None or var.ty.ndim != result.ty.ndim or "float" not in dtype(call.args[1]):
             return None
         if call.name == "matmul":
             if call.args[1].ty.ndim != 2:
@@ -142,6 +142,7 @@ class Lifted:
             channels = kernel.shape[out_axis] * groups
             if (bias := _per_channel(bias, var.ty.ndim - axis, channels)) is None:
                 return None
+            bias = bias.astype(dtype(result))
             weights = Weights(
                 kernel, bias, output_channels(kernel.shape, out_axis, in_axis, groups)
             )

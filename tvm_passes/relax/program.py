@@ -15,7 +15,7 @@ from .values import dtype
 
 class RelaxProgram:
     def __init__(self, module: tvm.IRModule) -> None:
-        if not isinstance(module["main"] if "main" in module else None, relax.Function):
+        if "main" not in module or not isinstance(module["main"], relax.Function):
             raise Error("the module has no Relax function named 'main'")
         self._module = bind_attached_params(module)
         main = self._module["main"]

@@ -6,10 +6,7 @@ from .. import copy
 from ..array import Array, working_dtype
 from ..machine import Machine
 from ..source import Source
-from .loops import Kernel, Nest
-
-_ROW = 1024
-"""Longer rows are cut up, so that one long signal is shared among threads too."""
+from .loops import TASK_ROW, Kernel, Nest
 
 
 def schedule_copy(nest: Nest, stage: str, array: Array, machine: Machine) -> None:
@@ -18,8 +15,8 @@ def schedule_copy(nest: Nest, stage: str, array: Array, machine: Machine) -> Non
     if array.block > 1:
         nest.schedule.vectorize(loops.pop())
     row = loops.pop()
-    if array.shape[-1] > _ROW:
-        loops.append(nest.schedule.split(row, [None, _ROW])[0])
+    if array.shape[-1] > TASK_ROW:
+        loops.append(nest.schedule.split(row, [None, TASK_ROW])[0])
     nest.share(loops, array.size // machine.lanes(working_dtype(array.dtype)))
 
 

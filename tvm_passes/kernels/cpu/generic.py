@@ -28,10 +28,12 @@ from .. import functions as fn
 from ..divisions import with_safe_divisions
 from ..machine import Machine
 from .lets import without_lets
-from .loops import PARALLEL_WORK
+from .loops import PARALLEL_WORK, TASK_ROW
 
-_FUNCTIONS = {"exp": fn.exp, "erf": fn.erf, "tanh": fn.tanh, "sigmoid": fn.sigmoid}
-_ROW = 1024
+_POLYNOMIALS = {"exp": fn.exp, "erf": fn.erf, "tanh": fn.tanh, "sigmoid": fn.sigmoid}
+_SCALAR_ONLY = ("sinh", "cosh")
+"""TVM fails to compile a vector of these. A library function it calls once for each lane."""
+_MIN_LANES = 4
 
 
 def schedule(func: PrimFunc, machine: Machine) -> PrimFunc:
@@ -86,11 +88,8 @@ def _vector(extent: int, lanes: int) -> int:
     """A width that divides `extent` and is worth a vector, or 1."""
     if extent <= 2 * lanes:
         return extent
-    return max(
-        (n for n in range(4, 2 * lanes + 1) if extent % n == 0),
-        key=lambda n: math.gcd(n, 2 * lanes) + n / 100,
-        default=1,
-    )
+    widths = [n for n in range(_MIN_LANES, 2 * lanes + 1) if extent % n == 0]
+    return max(widths, key=lambda n: (math.gcd(n, 2 * lanes), n), default=1)
 
 
 def _schedule_stage(s: Schedule, block: Block, lanes: int) -> None:
@@ -134,7 +133,7 @@ def _across_outputs(
     outer, extent = [loop for loop in spatial if not loop.same_as(column)], _extent(s, column)
     width = _vector(extent, lanes)
     if width == 1:
-        tiles, inner = s.split(column, [None, min(extent, _ROW)])
+        tiles, inner = s.split(column, [None, min(extent, TASK_ROW)])
     else:
         tiles, inner = s.split(column, [None, width])
     s.reorder(*outer, tiles, *reduced, inner)
@@ -143,7 +142,7 @@ def _across_outputs(
     # Fusing costs a division per task, so the loop over a short row stays out of it.
     if parallel:
         s.parallel(
-            s.fuse(*outer, tiles) if reduced or extent > _ROW or not outer else s.fuse(*outer)
+            s.fuse(*outer, tiles) if reduced or extent > TASK_ROW or not outer else s.fuse(*outer)
         )
     if reduced:
         s.decompose_reduction(block, reduced[0])
@@ -168,8 +167,13 @@ def _across_terms(
 
 
 def _vectorisable(call: Expr) -> Expr:
-    function = _FUNCTIONS.get(str(getattr(call.op, "name", "")).rpartition(".")[2])
-    return function(*call.args) if function and dtype_of(call) == "float32" else call
+    name = str(getattr(call.op, "name", "")).rpartition(".")[2]
+    if name in _SCALAR_ONLY:
+        wide = call.args[0].astype("float64")
+        return tir.call_pure_extern("float64", name, wide).astype(dtype_of(call))
+    if name in _POLYNOMIALS and dtype_of(call) == "float32":
+        return _POLYNOMIALS[name](*call.args)
+    return call
 
 
 def _keeping_nan(node: Expr) -> Expr:
