@@ -24,6 +24,11 @@ def test_any_matmul_takes_its_bias_and_activation(
     assert kernels(check(net.model(y), machine=machine)) == ["dense"]
 
 
+def test_a_float16_vector_times_a_matrix():
+    net = Net(dtype="float16")
+    check(net.model(net.op("MatMul", net.input(5), net.weights(5, 3))))
+
+
 def test_gemm_with_every_attribute():
     net = Net()
     inputs = net.input(7, 3), net.weights(20, 7), net.weights(3, 1)

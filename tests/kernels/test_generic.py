@@ -33,7 +33,7 @@ def test_operators_without_a_kernel(case, shape):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "length"), [(np.float16, 3000), (np.float32, 3_000_001)], ids=["float16", "float32"]
+    ("dtype", "length"), [(np.float16, 3000), (np.float16, 70_000), (np.float32, 3_000_001)]
 )
 def test_long_sums_do_not_stall(dtype, length):
     net = Net(dtype=dtype)

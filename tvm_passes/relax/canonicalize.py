@@ -6,46 +6,28 @@ import numpy as np
 import tvm
 from tvm import relax
 
-from ..kernels.array import ceil_div
 from .constants import to_relax
 from .graph import Graph, rule_pass
 from .imported import legalized_clip, legalized_pad, spelled_instance_norm
 from .values import (
+    ADAPTIVE_POOLS,
     AVERAGE_POOLS,
-    CONVS,
-    MAX_POOLS,
-    TRANSPOSED_CONVS,
     along,
     dtype,
-    ints,
     is_plane,
     is_static,
     operator,
-    plane_letters,
     shape,
 )
-
-_ADAPTIVE_POOLS = ("adaptive_avg_pool1d", "adaptive_avg_pool2d", "adaptive_avg_pool3d")
 
 
 def fold_constants() -> tvm.transform.Pass:
     return rule_pass("FoldConstants", _constant)
 
 
-def canonicalize() -> list[tvm.transform.Pass]:
-    return [
-        rule_pass("ChannelsFirst", _conv_layout, _pool_layout, _norm_layout),
-        rule_pass(
-            "Canonicalize",
-            _adaptive_pool,
-            _nearest_resize,
-            _group_norm,
-            _prelu,
-            legalized_clip,
-            legalized_pad,
-            spelled_instance_norm,
-        ),
-    ]
+def canonicalize() -> tvm.transform.Pass:
+    ours = _adaptive_pool, _nearest_resize, _group_norm, _prelu
+    return rule_pass("Canonicalize", *ours, legalized_clip, legalized_pad, spelled_instance_norm)
 
 
 def _constant(graph: Graph, var: relax.Var) -> relax.Expr | None:
@@ -53,75 +35,15 @@ def _constant(graph: Graph, var: relax.Var) -> relax.Expr | None:
     return to_relax(array) if array is not None and operator(graph.values[var]) else None
 
 
-def _permuted(x: relax.Expr, have: str, want: str) -> relax.Expr:
-    return x if have == want else relax.op.permute_dims(x, [have.index(axis) for axis in want])
-
-
-def _conv_layout(graph: Graph, var: relax.Var) -> relax.Expr | None:
-    """Any order of axes becomes channels-first, between transposes."""
-    if not (call := graph.call(var, *CONVS, *TRANSPOSED_CONVS)):
-        return None
-    a, plane, transposed = (
-        call.attrs,
-        plane_letters(len(call.attrs.strides)),
-        call.name in TRANSPOSED_CONVS,
-    )
-    have = str(a.data_layout), str(a.kernel_layout), str(a.out_layout)
-    want = "NC" + plane, ("IO" if transposed else "OI") + plane, "NC" + plane
-    if have == want or list(map(sorted, have)) != list(map(sorted, want)):
-        return None
-    x, w = (_permuted(call.args[i], have[i], want[i]) for i in range(2))
-    options = {"output_padding": ints(a.output_padding)} if transposed else {}
-    y = getattr(relax.op.nn, call.name)(
-        x,
-        w,
-        strides=ints(a.strides),
-        padding=ints(a.padding),
-        dilation=ints(a.dilation),
-        groups=a.groups,
-        out_dtype=a.out_dtype,
-        **options,
-    )
-    return _permuted(y, want[2], have[2])
-
-
-def _pool_layout(graph: Graph, var: relax.Var) -> relax.Expr | None:
-    if not (call := graph.call(var, *MAX_POOLS, *AVERAGE_POOLS, *_ADAPTIVE_POOLS)):
-        return None
-    a, name = call.attrs, call.name
-    have, want = (str(a.layout), str(a.out_layout)), "NC" + plane_letters(int(name[-2]))
-    if have == (want, want) or any(sorted(layout) != sorted(want) for layout in have):
-        return None
-    if name in _ADAPTIVE_POOLS:
-        options = [a.output_size and ints(a.output_size)]
-    else:
-        options = [*map(ints, (a.pool_size, a.strides, a.padding, a.dilation))]
-        options += [a.ceil_mode, a.count_include_pad]
-    y = getattr(relax.op.nn, name)(_permuted(call.args[0], have[0], want), *options)
-    return _permuted(y, want, have[1])
-
-
-def _norm_layout(graph: Graph, var: relax.Var) -> relax.Expr | None:
-    if not (call := graph.call(var, "instance_norm")) or (rank := var.ty.ndim) < 3:
-        return None
-    a = call.attrs
-    order = [0, int(a.channel_axis) % rank, *sorted(axis % rank for axis in ints(a.axes))]
-    if order == list(range(rank)) or sorted(order) != list(range(rank)):
-        return None
-    x, plane = relax.op.permute_dims(call.args[0], order), list(range(2, rank))
-    y = relax.op.nn.instance_norm(x, *call.args[1:], 1, plane, a.epsilon, a.center, a.scale)
-    return relax.op.permute_dims(y, np.argsort(order).tolist())
-
-
 def _adaptive_pool(graph: Graph, var: relax.Var) -> relax.Expr | None:
     """Equal cells that do not overlap are an ordinary average pool."""
-    call = graph.call(var, *_ADAPTIVE_POOLS)
+    call = graph.call(var, *ADAPTIVE_POOLS)
     if not call or not is_static(call.args[0]) or not str(call.attrs.layout).isupper():
         return None
     have, want = shape(call.args[0])[2:], shape(var)[2:]
     if any(n % m for n, m in zip(have, want, strict=True)):
         return None
-    size = tuple(ceil_div(n, m) for n, m in zip(have, want, strict=True))
+    size = tuple(n // m for n, m in zip(have, want, strict=True))
     return getattr(relax.op.nn, AVERAGE_POOLS[len(size) - 1])(call.args[0], size, size)
 
 

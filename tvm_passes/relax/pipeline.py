@@ -16,6 +16,7 @@ from ..fold.report import Report, joined
 from ..kernels.machine import Machine
 from .batch_norm import rewrite_batch_norms
 from .canonicalize import canonicalize, fold_constants
+from .channels_first import channels_first
 from .claim import claim
 from .fallback import schedule_rest
 from .graph import functions
@@ -32,7 +33,8 @@ def _passes(target: Target) -> list[tvm.transform.Pass]:
         # Canonicalize
         stock.ConvertToDataflow(min_size=1),
         stock.CanonicalizeBindings(),
-        *canonicalize(),
+        channels_first(),
+        canonicalize(),
         stock.CanonicalizeBindings(),
         # Our kernels
         claim(machine),

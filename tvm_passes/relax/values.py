@@ -13,6 +13,7 @@ CONVS = ("conv1d", "conv2d", "conv3d")
 TRANSPOSED_CONVS = tuple(f"{conv}_transpose" for conv in CONVS)
 MAX_POOLS = ("max_pool1d", "max_pool2d", "max_pool3d")
 AVERAGE_POOLS = ("avg_pool1d", "avg_pool2d", "avg_pool3d")
+ADAPTIVE_POOLS = tuple(f"adaptive_{pool}" for pool in AVERAGE_POOLS)
 
 
 def operator(value: relax.Expr | None) -> str | None:

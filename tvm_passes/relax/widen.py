@@ -9,7 +9,7 @@ import tvm
 from tvm import relax
 
 from .graph import Call, Graph, rule_pass
-from .values import AVERAGE_POOLS, CONVS, TRANSPOSED_CONVS, dtype, static_shape
+from .values import ADAPTIVE_POOLS, AVERAGE_POOLS, CONVS, TRANSPOSED_CONVS, dtype, static_shape
 
 _FLOAT32_TERMS = 1 << 12
 """Longer sums are taken in float64, since the error of a running sum grows with its length."""
@@ -26,19 +26,17 @@ def _along_axis(x: Sequence[int], y: Sequence[int], call: Call) -> int:
     return x[call.attrs.axis]
 
 
-def _mixed_signs(x: Sequence[int], y: Sequence[int], call: Call) -> int:
-    """Rounding errors of products mostly cancel, so float32 serves."""
+def _float32_at_most(x: Sequence[int], y: Sequence[int], call: Call) -> int:
+    """The rounding errors of products mostly cancel, and TVM's norms take nothing wider."""
     return 0
 
 
 _SUMS: dict[str, Terms] = {
-    **dict.fromkeys(("sum", "mean", "variance", "std", *AVERAGE_POOLS), _reduced),
-    **dict.fromkeys(
-        ("adaptive_avg_pool1d", "adaptive_avg_pool2d", "adaptive_avg_pool3d"), _reduced
-    ),
+    **dict.fromkeys(("sum", "mean", "variance", "std", *AVERAGE_POOLS, *ADAPTIVE_POOLS), _reduced),
     **dict.fromkeys(("softmax", "log_softmax"), _along_axis),
     "batch_norm": lambda x, y, call: math.prod(x) // max(x[call.attrs.axis], 1),
-    **dict.fromkeys(("matmul", *CONVS, *TRANSPOSED_CONVS), _mixed_signs),
+    **dict.fromkeys(("matmul", *CONVS, *TRANSPOSED_CONVS), _float32_at_most),
+    **dict.fromkeys(("instance_norm", "layer_norm"), _float32_at_most),
 }
 
 

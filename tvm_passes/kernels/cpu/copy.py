@@ -17,7 +17,8 @@ def schedule_copy(nest: Nest, stage: str, array: Array, machine: Machine) -> Non
     row = loops.pop()
     if array.shape[-1] > TASK_ROW:
         loops.append(nest.schedule.split(row, [None, TASK_ROW])[0])
-    nest.share(loops, array.size // machine.lanes(working_dtype(array.dtype)))
+    if loops:
+        nest.share(loops, array.size // machine.lanes(working_dtype(array.dtype)))
 
 
 def kernel(spec: copy.Copy, machine: Machine) -> Kernel:

@@ -8,7 +8,6 @@ from contextlib import suppress
 from ..._tvm import (
     Block,
     BlockNode,
-    Call,
     Expr,
     Load,
     Loop,
@@ -16,23 +15,18 @@ from ..._tvm import (
     Schedule,
     ScheduleError,
     contains,
-    dtype_of,
     get_block,
     lower_blocks,
-    map_nodes,
     schedule_of,
     tir,
     variables_in,
 )
-from .. import functions as fn
 from ..divisions import with_safe_divisions
 from ..machine import Machine
+from .arithmetic import with_infinite_starts, with_our_arithmetic
 from .lets import without_lets
 from .loops import PARALLEL_WORK, TASK_ROW
 
-_POLYNOMIALS = {"exp": fn.exp, "erf": fn.erf, "tanh": fn.tanh, "sigmoid": fn.sigmoid}
-_SCALAR_ONLY = ("sinh", "cosh")
-"""TVM fails to compile a vector of these. A library function it calls once for each lane."""
 _MIN_LANES = 4
 
 
@@ -40,7 +34,7 @@ def schedule(func: PrimFunc, machine: Machine) -> PrimFunc:
     """Stages that are hand-written loops, or that have symbolic extents, stay as they are."""
     if not hasattr(func.body, "block") or func.body.block.name_hint != "root":
         return func
-    s = schedule_of(map_nodes(func, BlockNode, _from_infinity))
+    s = schedule_of(with_infinite_starts(func))
     for block in _stages(s):
         if _is_worth_inlining(s, block):
             with suppress(ScheduleError):
@@ -49,8 +43,7 @@ def schedule(func: PrimFunc, machine: Machine) -> PrimFunc:
         with suppress(ScheduleError):
             _schedule_stage(s, block, machine.lanes("float32"))
     (func,) = s.mod.functions.values()
-    func = map_nodes(map_nodes(func, Call, _vectorisable), (tir.Max, tir.Min), _keeping_nan)
-    func = with_safe_divisions(func)
+    func = with_safe_divisions(with_our_arithmetic(func))
     return without_lets(lower_blocks(func)) if contains(func, tir.Let) else func
 
 
@@ -94,7 +87,7 @@ def _vector(extent: int, lanes: int) -> int:
 
 def _schedule_stage(s: Schedule, block: Block, lanes: int) -> None:
     node = s.get(block)
-    axes = [(loop, a) for loop, a in zip(s.get_loops(block), node.iter_vars, strict=True)]
+    axes = list(zip(s.get_loops(block), node.iter_vars, strict=True))
     spatial = [loop for loop, axis in axes if axis.iter_type == tir.IterVar.DataPar]
     reduced = [loop for loop, axis in axes if axis.iter_type == tir.IterVar.CommReduce]
     if len(spatial) + len(reduced) < len(axes):
@@ -132,18 +125,14 @@ def _across_outputs(
     (column,) = columns
     outer, extent = [loop for loop in spatial if not loop.same_as(column)], _extent(s, column)
     width = _vector(extent, lanes)
-    if width == 1:
-        tiles, inner = s.split(column, [None, min(extent, TASK_ROW)])
-    else:
-        tiles, inner = s.split(column, [None, width])
+    tiles, inner = s.split(column, [None, width if width > 1 else min(extent, TASK_ROW)])
     s.reorder(*outer, tiles, *reduced, inner)
     if width > 1:
         s.vectorize(inner)
-    # Fusing costs a division per task, so the loop over a short row stays out of it.
     if parallel:
-        s.parallel(
-            s.fuse(*outer, tiles) if reduced or extent > TASK_ROW or not outer else s.fuse(*outer)
-        )
+        # Fusing costs a division per task, so the loop over a short row stays out of it.
+        is_short = not reduced and extent <= TASK_ROW
+        s.parallel(s.fuse(*outer) if is_short else s.fuse(*outer, tiles))
     if reduced:
         s.decompose_reduction(block, reduced[0])
 
@@ -164,31 +153,3 @@ def _across_terms(
         s.decompose_reduction(partial, loops[len(spatial)])
     elif spatial and parallel:
         s.parallel(s.fuse(*spatial))
-
-
-def _vectorisable(call: Expr) -> Expr:
-    name = str(getattr(call.op, "name", "")).rpartition(".")[2]
-    if name in _SCALAR_ONLY:
-        wide = call.args[0].astype("float64")
-        return tir.call_pure_extern("float64", name, wide).astype(dtype_of(call))
-    if name in _POLYNOMIALS and dtype_of(call) == "float32":
-        return _POLYNOMIALS[name](*call.args)
-    return call
-
-
-def _keeping_nan(node: Expr) -> Expr:
-    """TVM's own maximum keeps or drops a NaN by which side it is on."""
-    if dtype_of(node) not in ("float32", "float64"):
-        return node
-    intrinsic = "llvm.maximum" if isinstance(node, tir.Max) else "llvm.minimum"
-    return tir.call_llvm_pure_intrin(dtype_of(node), intrinsic, node.a, node.b)
-
-
-def _from_infinity(block: BlockNode) -> BlockNode:
-    """TE starts a maximum from the lowest finite number, which is wrong for a row of `-inf`."""
-    start = getattr(block.init, "value", None)
-    if not isinstance(start, tir.FloatImm) or not isinstance(block.body.value, tir.Max | tir.Min):
-        return block
-    infinity = tir.const(math.copysign(math.inf, start.value), dtype_of(start))
-    init = tir.BufferStore(block.init.buffer, infinity, block.init.indices)
-    return map_nodes(block, tir.BufferStore, lambda old: init if old.value.same_as(start) else old)
