@@ -54,11 +54,18 @@ class Build:
     _local: threading.local = field(default_factory=threading.local)
 
     def run(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
-        """Inputs are copied in, which aligns them, and outputs out, so that none is shared."""
-        if not hasattr(self._local, "main"):
+        """Inputs are copied in, which aligns them, and outputs out, so that none is shared.
+
+        Each thread has its own virtual machine and input buffers, and keeps them between calls.
+        """
+        local = self._local
+        if not hasattr(local, "main"):
             cpu.check_runs_here(self.manifest.architecture, self.manifest.cpu_features)
-            self._local.main = relax.VirtualMachine(self.module, tvm.cpu())["main"]
-        return list(_arrays(self._local.main(*map(tvm.runtime.tensor, inputs))))
+            local.buffers = [tvm.runtime.empty(x.shape, x.dtype.name) for x in inputs]
+            local.main = relax.VirtualMachine(self.module, tvm.cpu())["main"]
+        for buffer, x in zip(local.buffers, inputs, strict=True):
+            buffer.copyfrom(x)
+        return list(_arrays(local.main(*local.buffers)))
 
 
 def _arrays(result: Any) -> Iterator[np.ndarray]:

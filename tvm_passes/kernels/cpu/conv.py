@@ -68,5 +68,5 @@ def kernel(conv: Conv, machine: Machine) -> Kernel | None:
     sums = nest.attach("sum", nest.share(tile, int(cycles)))
     nest.accumulate("sum", sums[7:], sums[4:7])
     if conv.padded.stored != x:
-        schedule_copy(nest, "input", x, machine)
+        schedule_copy(nest, "input", conv.source, x, machine)
     return nest.kernel("conv", direct.packing(conv, tiling))

@@ -9,14 +9,19 @@ from ..source import Source
 from .loops import TASK_ROW, Kernel, Nest
 
 
-def schedule_copy(nest: Nest, stage: str, array: Array, machine: Machine) -> None:
+def schedule_copy(nest: Nest, stage: str, source: Source, array: Array, machine: Machine) -> None:
     """Lanes are vectorised here. Plain rows are left to LLVM, which handles their ragged ends."""
     loops = nest.loops(stage)
     if array.block > 1:
         nest.schedule.vectorize(loops.pop())
     row = loops.pop()
     if array.shape[-1] > TASK_ROW:
-        loops.append(nest.schedule.split(row, [None, TASK_ROW])[0])
+        part, row = nest.schedule.split(row, [None, TASK_ROW])
+        loops.append(part)
+    if array.block == 1 < source.block and len(array.shape) > 2:
+        # All the channels of a blocked row are written out while it is in cache.
+        loops[1], lane = nest.schedule.split(loops[1], [None, min(source.block, array.shape[1])])
+        nest.schedule.reorder(*loops, lane, row)
     if loops:
         nest.share(loops, array.size // machine.lanes(working_dtype(array.dtype)))
 
@@ -24,6 +29,6 @@ def schedule_copy(nest: Nest, stage: str, array: Array, machine: Machine) -> Non
 def kernel(spec: copy.Copy, machine: Machine) -> Kernel:
     compute = copy.compute(spec)
     nest = Nest(compute)
-    schedule_copy(nest, "result", compute.output, machine)
+    schedule_copy(nest, "result", spec.source, compute.output, machine)
     only_moves = spec.source == Source.of(spec.source.formula.operands[0])
     return nest.kernel("relayout" if only_moves else "elementwise")

@@ -31,5 +31,5 @@ def kernel(dense: Dense, machine: Machine) -> Kernel:
     nest.accumulate("sum", sums[-1:], sums[-4:-1])
     plain = Array(dense.source.shape, dtype)
     if dense.source.stored != plain:
-        schedule_copy(nest, "input", plain, machine)
+        schedule_copy(nest, "input", dense.source, plain, machine)
     return nest.kernel("dense", packing(dense, tiling))
