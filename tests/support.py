@@ -53,7 +53,7 @@ def check(model, inputs=None, machine=None, tolerance=None, **options):
 
 def kernels(compiled):
     """The kernels that a `Model` or an executable calls, in order, less prefix and number."""
-    executable = compiled._latest.content if isinstance(compiled, tvm_passes.Model) else compiled
+    executable = compiled._latest.content() if isinstance(compiled, tvm_passes.Model) else compiled
     lines = (line.split() for line in executable.as_text().splitlines())
     names = (words[1] for words in lines if words[:1] == ["call"])
     return [

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import os
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, Protocol
 
 import numpy as np
@@ -49,8 +50,8 @@ def read_program(source: Any) -> Program:
 class Build:
     manifest: Manifest
     module: tvm.runtime.Module
-    content: tvm.runtime.Executable | bytes
-    """What `save` writes."""
+    content: Callable[[], tvm.runtime.Executable | bytes]
+    """Gives what `save` writes."""
     _local: threading.local = field(default_factory=threading.local)
 
     def run(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
@@ -86,5 +87,20 @@ def build(program: Program, signature: Signature, target: Target, zero_variance:
         module = passes(module)
         features = tuple(cpu.features(target))
         manifest = Manifest(signature, passes.report, cpu.architecture(target), features)
-        executable = tvm.compile(with_manifest(module, manifest), target, relax_pipeline=None)
-    return Build(manifest, executable.mod, executable)
+        module = with_manifest(module, manifest)
+        executable = tvm.compile(module, target, relax_pipeline=None)
+    return Build(manifest, executable.mod, partial(_relinked, module, executable, target))
+
+
+def _relinked(
+    module: tvm.IRModule, executable: tvm.runtime.Executable, target: Target
+) -> tvm.runtime.Executable:
+    """The same kernels under new bytecode.
+
+    Running an executable marks each of its constants. Saved after that, it logs a line for each,
+    and so does every process that loads it.
+    """
+    bytecode = relax.ExecBuilder()
+    relax._ffi_api.VMCodeGen(bytecode, module)
+    (kernels,) = executable.mod.imports
+    return relax.VMExecutable(relax._ffi_api.VMLink(bytecode, target, kernels, [], {}))

@@ -56,7 +56,7 @@ class Model:
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one shared library, which `load` or TVM's own runtime can run."""
         self._signature.require_fixed()
-        library.write(self._build_for(self._signature).content, Path(path))
+        library.write(self._build_for(self._signature).content(), Path(path))
 
 
 def compile(
@@ -114,4 +114,4 @@ def load(path: str | os.PathLike[str], threads: int | None = None) -> Model:
     """Open a library that `Model.save` wrote. This runs the library's code."""
     check_threads(threads)
     content, manifest, module = library.read(Path(path))
-    return _fixed(Build(manifest, module, content), threads)
+    return _fixed(Build(manifest, module, lambda: content), threads)

@@ -59,7 +59,9 @@ print(json.loads(vm["tvm_passes_manifest"]())["inputs"][0]["shape"], "tvm_passes
 def test_saving_over_a_loaded_library_gives_the_new_model(saved, tmp_path, capfd):
     (path := tmp_path / "model.so").write_bytes(saved.read_bytes())
     old = tvm_passes.load(path)
-    tvm_passes.compile(network(1)).save(path)
+    new = tvm_passes.compile(network(1))
+    new.run(INPUTS)
+    new.save(path)
     assert_computes(tvm_passes.load(path), network(1))
     assert_computes(old, ONNX)
     assert capfd.readouterr().err == ""
@@ -124,3 +126,10 @@ def test_a_failed_save_leaves_the_old_file(tmp_path):
 def test_bad_paths(saved, tmp_path, name, message):
     with pytest.raises(tvm_passes.Error, match=message):
         tvm_passes.load(saved).save(tmp_path / name)
+
+
+def test_a_model_with_no_kernel_is_saved_too(tmp_path):
+    net = Net()
+    tvm_passes.compile(net.model(net.op("Identity", net.input(2)))).save(tmp_path / "m.so")
+    (y,) = tvm_passes.load(tmp_path / "m.so").run({"input1": np.float32([1, 2])})
+    assert y.tolist() == [1, 2]

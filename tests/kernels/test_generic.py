@@ -41,16 +41,19 @@ def test_long_sums_do_not_stall(dtype, length):
     check(model, inputs_for(model, mean=0.7, std=0.01))
 
 
-def test_the_maximum_of_minus_infinity():
+@pytest.mark.parametrize("axis", [0, 1])
+@pytest.mark.parametrize("length", [5, 640])
+def test_a_maximum_keeps_minus_infinity_and_nan(axis, length):
     net = Net()
-    model = net.model(net.op("ReduceMax", net.input(2, 64), _axes(net, 1)))
-    check(model, {"input1": np.full((2, 64), -np.inf, np.float32)})
+    x = np.full((3, length), -np.inf, np.float32)
+    x[1, 2] = np.nan
+    check(net.model(net.op("ReduceMax", net.input(*x.shape), _axes(net, axis))), {"input1": x})
 
 
 @pytest.mark.parametrize(
     "compute",
-    [topi.exp, topi.transpose, lambda x: topi.sum(x, 0), lambda x: topi.sum(x, 1)],
-    ids=["exp", "transpose", "column-sums", "row-sums"],
+    [topi.exp, topi.transpose, lambda x: topi.sum(x, 0), lambda x: topi.max(x, 1)],
+    ids=["exp", "transpose", "column-sums", "row-maxima"],
 )
 def test_stages_are_parallel_and_vectorised(compute):
     x = te.placeholder((512, 512))

@@ -14,12 +14,8 @@ _SCALAR_ONLY = ("sinh", "cosh")
 
 def with_our_arithmetic(func: PrimFunc) -> PrimFunc:
     """For a function that is already scheduled: the schedule knows only TVM's own maximum."""
-    return map_nodes(map_nodes(func, Call, _vectorisable), (tir.Max, tir.Min), _keeping_nan)
-
-
-def with_infinite_starts(func: PrimFunc) -> PrimFunc:
-    """For a function that is not yet scheduled."""
-    return map_nodes(func, BlockNode, _from_infinity)
+    func = map_nodes(map_nodes(func, Call, _vectorisable), BlockNode, _from_infinity)
+    return map_nodes(func, (tir.Max, tir.Min), _keeping_nan)
 
 
 def _vectorisable(call: Expr) -> Expr:
@@ -42,9 +38,12 @@ def _keeping_nan(node: Expr) -> Expr:
 
 def _from_infinity(block: BlockNode) -> BlockNode:
     """TE starts a maximum from the lowest finite number, which is wrong for a row of `-inf`."""
-    start = getattr(block.init, "value", None)
-    if not isinstance(start, tir.FloatImm) or not isinstance(block.body.value, tir.Max | tir.Min):
+    store = block.body if block.name_hint.endswith("_init") else block.init
+    start = store.value if isinstance(store, tir.BufferStore) else None
+    if not isinstance(start, tir.FloatImm):
+        return block
+    if abs(start.value) != tir.max_value(dtype_of(start)).value:
         return block
     infinity = tir.const(math.copysign(math.inf, start.value), dtype_of(start))
-    init = tir.BufferStore(block.init.buffer, infinity, block.init.indices)
-    return map_nodes(block, tir.BufferStore, lambda old: init if old.value.same_as(start) else old)
+    new = tir.BufferStore(store.buffer, infinity, store.indices)
+    return map_nodes(block, tir.BufferStore, lambda old: new if old.same_as(store) else old)

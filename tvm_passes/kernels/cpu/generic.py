@@ -23,7 +23,7 @@ from ..._tvm import (
 )
 from ..divisions import with_safe_divisions
 from ..machine import Machine
-from .arithmetic import with_infinite_starts, with_our_arithmetic
+from .arithmetic import with_our_arithmetic
 from .lets import without_lets
 from .loops import PARALLEL_WORK, TASK_ROW
 
@@ -34,7 +34,7 @@ def schedule(func: PrimFunc, machine: Machine) -> PrimFunc:
     """Stages that are hand-written loops, or that have symbolic extents, stay as they are."""
     if not hasattr(func.body, "block") or func.body.block.name_hint != "root":
         return func
-    s = schedule_of(with_infinite_starts(func))
+    s = schedule_of(func)
     for block in _stages(s):
         if _is_worth_inlining(s, block):
             with suppress(ScheduleError):
@@ -151,5 +151,5 @@ def _across_terms(
         if spatial and parallel:
             s.parallel(s.fuse(*loops[: len(spatial)]))
         s.decompose_reduction(partial, loops[len(spatial)])
-    elif spatial and parallel:
-        s.parallel(s.fuse(*spatial))
+    if spatial and parallel:
+        s.parallel(s.fuse(*s.get_loops(block)[: len(spatial)]))
