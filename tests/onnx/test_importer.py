@@ -101,6 +101,20 @@ def test_outputs_that_are_inputs_constants_or_repeated():
     check(net.model(net.op("Identity", x), net.relu(net.weights(4)), net.op("Identity", x)))
 
 
+def test_constants_are_folded_by_the_models_own_opset():
+    net = Net(opset=9)
+    y = net.op("Unsqueeze", net.op("Clip", net.constant([-1, 2]), min=0.0), axes=[0])
+    assert tvm_passes.compile(net.model(y)).run({})[0].tolist() == [[0, 2]]
+
+
+def test_an_old_softmax_of_a_constant_spans_all_the_later_axes():
+    net = Net(opset=11)
+    (y,) = tvm_passes.compile(net.model(net.op("Softmax", net.constant(np.ones((1, 2, 2)))))).run(
+        {}
+    )
+    assert y.ravel().tolist() == [0.25] * 4
+
+
 def test_a_model_with_no_inputs():
     net = Net()
     (y,) = tvm_passes.compile(net.model(net.relu(net.constant([-1, 2])))).run({})

@@ -10,7 +10,6 @@ from tests import reference
 from tests.reference import interpreter, windows
 from tests.support import assert_close, check, const, function_of, inputs_for, kernels, run_main
 from tvm_passes.compare.net import Net
-from tvm_passes.deploy.profile import resolve
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(type|Renaming).*:UserWarning")
 RNG = np.random.default_rng(0)
@@ -21,7 +20,7 @@ def random(*shape):
 
 
 def build(module):
-    return tvm.compile(module, resolve("host"), relax_pipeline="tvm_passes")
+    return tvm.compile(module, tvm_passes.target("host"), relax_pipeline="tvm_passes")
 
 
 def classifier(net):

@@ -18,6 +18,11 @@ _KEYS = {"format": int, "description": str, "triple": str, "cpu": str}
 _SHIPPED = resources.files("tvm_passes") / "targets"
 
 
+def target(profile: str | os.PathLike[str]) -> Target:
+    """A profile, given by its name or its path, as a TVM target."""
+    return resolve(profile)
+
+
 def resolve(target: str | os.PathLike[str] | Target) -> Target:
     """A target from a shipped profile's name, from a profile's path, or as it is."""
     if isinstance(target, Target):

@@ -12,6 +12,7 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 import tvm
+from onnx import helper
 from onnx.reference import ReferenceEvaluator
 from tvm import relax
 
@@ -24,6 +25,9 @@ from .node import Node, Value, as_expr, name_of
 
 _DEFAULT_DOMAIN = ("", "ai.onnx")
 _OLDEST_OPSET = 7
+_NOT_EVALUATED = ("AveragePool", "BatchNormalization", "Hardmax", "LogSoftmax", "Softmax")
+"""Converted even on constants. ONNX's evaluator miscounts `ceil_mode` and knows only the newest
+softmax, and every BatchNorm belongs in the report."""
 
 
 def _opset(model: ir.Model) -> int:
@@ -113,6 +117,8 @@ class _Importer:
 
     def fold(self, node: Node, proto: onnx.NodeProto) -> list[Value] | None:
         """The node's results, if they are known now."""
+        if proto.op_type in _NOT_EVALUATED:
+            return None
         values = node.values
         if proto.op_type in ("Shape", "Size") and isinstance(values[0], relax.Expr):
             sizes = static_shape(values[0].ty)
@@ -120,8 +126,14 @@ class _Importer:
         if any(isinstance(value, relax.Expr) for value in values) or _is_random(node.source):
             return None
         feeds = {name: v for name, v in zip(proto.input, values, strict=False) if v is not None}
+        # Given a bare node, the evaluator ignores `opsets` and uses the newest.
+        inputs, outputs = (
+            [helper.make_empty_tensor_value_info(name) for name in names]
+            for names in (feeds, proto.output)
+        )
+        graph = helper.make_graph([proto], "constant", inputs, outputs)
         with np.errstate(all="ignore"):
-            results = ReferenceEvaluator(proto, opsets={"": self.opset}).run(None, feeds)
+            results = ReferenceEvaluator(graph, opsets={"": self.opset}).run(None, feeds)
         if any(isinstance(result, list) for result in results):
             return None
         return [np.asarray(result) for result in results]
