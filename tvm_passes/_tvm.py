@@ -56,6 +56,13 @@ def dtype_of(expr: Expr) -> str:
     return str(expr.ty.dtype)
 
 
+def operator(value: Any) -> str | None:
+    """The last part of the name of the operator that `value` calls: "conv2d", "exp"."""
+    if isinstance(value, Call) and isinstance(value.op, tvm.ir.Op):
+        return str(value.op.name).rpartition(".")[2]
+    return None
+
+
 def index(value: Expr) -> Expr:
     """`value` as a 64-bit index. TVM narrows indices again wherever 32 bits are enough."""
     return tir.const(value, "int64") if isinstance(value, int) else value

@@ -7,7 +7,7 @@ from tvm_passes.deploy.profile import resolve
 from tvm_passes.kernels import cpu
 from tvm_passes.kernels.array import Array
 from tvm_passes.kernels.conv import Conv
-from tvm_passes.kernels.formula import Formula
+from tvm_passes.kernels.formula import Formula, Step
 from tvm_passes.kernels.machine import Machine
 from tvm_passes.kernels.source import Source
 from tvm_passes.kernels.window import Window
@@ -20,7 +20,8 @@ def test_the_inner_loop_fills_the_registers_and_spills_none(profile, register, s
     machine = Machine.of(target)
     x = Array((1, 128, 28 * stride, 28 * stride), "float32", machine.lanes("float32"))
     window = Window((3, 3), (stride, stride), (1, 1), (1, 1), (1, 1), (28, 28))
-    kernel = cpu.kernel(Conv(Source.of(x), 128, 1, window, Formula.keeping("float32")), machine)
+    no_epilogue = Formula((), (Step("result", "float32"),))
+    kernel = cpu.kernel(Conv(Source.of(x), 128, 1, window, no_epilogue), machine)
     assembly = tvm.tirx.build(kernel.func.with_attr("global_symbol", "k"), target).inspect_source(
         "asm"
     )

@@ -70,26 +70,21 @@ def _array(path: str) -> np.ndarray:
         return np.lib.format.read_array(file)
 
 
-def read_inputs(
+def _inputs(
     signature: Signature, shapes: Sequence[str] | None, files: Sequence[str] | None
-) -> tuple[Signature, dict[str, np.ndarray]]:
-    """The signature with every shape fixed, and the inputs that were given as files."""
-    arrays = {name: _array(path) for name, path in _by_name("--input", files, signature).items()}
+) -> tuple[dict[str, np.ndarray], bool]:
+    """Every input, checked, and whether any is seeded noise because no file was given for it."""
+    given = {name: _array(path) for name, path in _by_name("--input", files, signature).items()}
     sizes = {
         name: _shape(text) for name, text in _by_name("--input-shape", shapes, signature).items()
     }
-    signature = signature.with_shapes(sizes).with_shapes({k: x.shape for k, x in arrays.items()})
+    signature = signature.with_shapes(sizes).with_shapes({k: x.shape for k, x in given.items()})
     signature.require_fixed()
-    return signature, arrays
-
-
-def complete(signature: Signature, given: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
-    """Every input, checked: those that were given, and seeded noise for the rest."""
     rng = np.random.default_rng(0)
     inputs = {
         p.name: given[p.name] if p.name in given else seeded(p, rng) for p in signature.inputs
     }
-    return dict(zip(inputs, signature.arrays(inputs), strict=True))
+    return dict(zip(inputs, signature.arrays(inputs), strict=True)), len(given) < len(inputs)
 
 
 @dataclass(frozen=True)
@@ -98,10 +93,13 @@ class Job:
 
     path: Path
     model: Model
-    signature: Signature
     inputs: dict[str, np.ndarray]
     is_seeded: bool
     threads: int | None
+
+    @property
+    def outputs(self) -> tuple[str, ...]:
+        return self.model._signature.outputs
 
 
 def prepare(
@@ -113,12 +111,11 @@ def prepare(
     target: str = "host",
 ) -> Job:
     program = read_program(path)
-    signature, given = read_inputs(program.signature, shapes, files)
-    inputs = complete(signature, given)
+    inputs, is_seeded = _inputs(program.signature, shapes, files)
     with working("Compiling", "Compiled"):
         sizes = {name: x.shape for name, x in inputs.items()}
         model = compile_program(program, target, sizes, threads, zero_variance)
-    return Job(path, model, signature, inputs, len(given) < len(inputs), threads)
+    return Job(path, model, inputs, is_seeded, threads)
 
 
 def reopen(
@@ -126,6 +123,5 @@ def reopen(
 ) -> Job:
     """The same for a library that was saved."""
     model = load(path, threads)
-    signature, given = read_inputs(model._signature, shapes, files)
-    inputs = complete(signature, given)
-    return Job(path, model, signature, inputs, len(given) < len(inputs), threads)
+    inputs, is_seeded = _inputs(model._signature, shapes, files)
+    return Job(path, model, inputs, is_seeded, threads)

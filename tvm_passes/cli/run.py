@@ -32,7 +32,7 @@ def run(
         job = options.reopen(model, input_shapes, inputs, threads)
     else:
         job = options.prepare(model, input_shapes, inputs, threads, zero_variance)
-    results = dict(zip(job.signature.outputs, job.model.run(job.inputs), strict=True))
+    results = dict(zip(job.outputs, job.model.run(job.inputs), strict=True))
     if job.is_seeded:
         output.note("Inputs that were not given with --input are seeded noise")
     output.table(

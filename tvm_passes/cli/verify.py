@@ -29,7 +29,7 @@ def check(job: options.Job) -> None:
         peers.onnx_runtime(job.path, thread_count(job.threads), optimised)(job.inputs)
         for optimised in (True, False)
     )
-    comparisons = compare(job.signature.outputs, ours, reference, unoptimised)
+    comparisons = compare(job.outputs, ours, reference, unoptimised)
     output.table(
         ("Output", "Error / largest", "Allowed", "Verdict"),
         ((c.name, f"{c.error:.1e}", f"{c.tolerance:.0e}", c.verdict) for c in comparisons),

@@ -98,10 +98,15 @@ class Source:
         return max(self.formula.operands, key=lambda array: math.prod(array.shape)).block
 
     @property
+    def only_reads(self) -> bool:
+        """Whether it is its one operand, unchanged."""
+        return self == Source.of(self.formula.operands[0])
+
+    @property
     def stored(self) -> Array | None:
         """The array that already holds this source in its working dtype, if one does."""
         array = self.formula.operands[0]
-        ready = self == Source.of(array) and array.dtype == working_dtype(array.dtype)
+        ready = self.only_reads and array.dtype == working_dtype(array.dtype)
         return array if ready else None
 
     def then(self, remap: Remap) -> Source:

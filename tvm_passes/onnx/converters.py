@@ -9,12 +9,10 @@ import numpy as np
 from tvm import relax
 
 from ..relax.constants import to_relax
-from ..relax.values import cast, dtype
+from ..relax.values import PAD_MODES, cast, dtype
 from . import windows
 from .node import Node, Value
 from .resize import resize
-
-_PAD_MODES = {"constant": "constant", "reflect": "reflect", "edge": "replicate", "wrap": "circular"}
 
 
 def _epsilon(node: Node) -> float:
@@ -98,7 +96,7 @@ def _pad(node: Node) -> relax.Expr:
         pads, fill = node.constant(1, "pads"), node.constant(2, "fill value")
     axes = node.constant(3, "axes")
     axes = np.arange(len(sizes)) if axes is None else axes
-    if mode not in _PAD_MODES:
+    if mode not in PAD_MODES:
         raise node.error(f"has the unknown mode {mode!r}")
     if np.shape(pads) != (2 * len(axes),):
         raise node.error(f"has {np.size(pads)} pads for {len(axes)} axes")
@@ -108,7 +106,7 @@ def _pad(node: Node) -> relax.Expr:
     added, crops = np.maximum(widths, 0), np.maximum(-widths, 0)
 
     def padded(x: relax.Expr) -> relax.Expr:
-        return relax.op.nn.pad(x, added.ravel().tolist(), _PAD_MODES[mode], value)
+        return relax.op.nn.pad(x, added.ravel().tolist(), PAD_MODES[mode], value)
 
     def cropped(x: relax.Expr, ends: np.ndarray) -> relax.Expr:
         bounds = crops[:, 0].tolist(), (ends - crops[:, 1]).tolist()

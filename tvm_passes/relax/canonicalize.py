@@ -6,19 +6,11 @@ import numpy as np
 import tvm
 from tvm import relax
 
+from .._tvm import operator
 from .constants import to_relax
 from .graph import Graph, rule_pass
 from .imported import legalized_clip, legalized_pad, spelled_instance_norm
-from .values import (
-    ADAPTIVE_POOLS,
-    AVERAGE_POOLS,
-    along,
-    dtype,
-    is_plane,
-    is_static,
-    operator,
-    shape,
-)
+from .values import ADAPTIVE_POOLS, AVERAGE_POOLS, along, dtype, is_plane, is_static, shape
 
 
 def fold_constants() -> tvm.transform.Pass:

@@ -9,7 +9,8 @@ import numpy as np
 import tvm
 from tvm import relax
 
-from .values import ints, operator, static_shape
+from .._tvm import operator
+from .values import ints, static_shape
 
 Known = Callable[[relax.Expr], np.ndarray | None]
 

@@ -11,8 +11,8 @@ import numpy as np
 import tvm
 from tvm import relax
 
+from .._tvm import operator
 from . import constants
-from .values import operator
 
 Rule = Callable[["Graph", relax.Var], "relax.Expr | None"]
 """Gives a variable a new value of the same type, or returns None to leave it."""

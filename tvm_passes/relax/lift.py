@@ -7,12 +7,13 @@ from dataclasses import dataclass
 import numpy as np
 from tvm import relax
 
+from .._tvm import operator
 from ..errors import Error
 from ..fold import graph as facts
 from ..fold.affine import Statistics
 from ..fold.weights import Weights, output_channels
 from .graph import Call, Graph
-from .values import CONVS, TRANSPOSED_CONVS, dtype, operator
+from .values import CONVS, TRANSPOSED_CONVS, dtype
 
 _WIDENINGS = {("float16", "float32"), ("bfloat16", "float32"), ("float32", "float64")}
 

@@ -24,6 +24,7 @@ from .values import (
     CONVS,
     FLOATS,
     MAX_POOLS,
+    PAD_MODES,
     TRANSPOSED_CONVS,
     dtype,
     ints,
@@ -33,7 +34,7 @@ from .values import (
     shape,
 )
 
-_PAD_MODES = {"constant": "constant", "reflect": "reflect", "replicate": "edge", "circular": "wrap"}
+_KERNEL_PAD_MODES = {theirs: ours for ours, theirs in PAD_MODES.items()}
 
 
 @dataclass(frozen=True, eq=False)
@@ -183,4 +184,4 @@ def read_remap(graph: Graph, var: relax.Var) -> Remap | None:
     if any(widths[:4]):
         return None
     pairs = tuple(zip(widths[4::2], widths[5::2], strict=True))
-    return Pad(pairs, _PAD_MODES[str(call.attrs.pad_mode)], float(call.attrs.pad_value))
+    return Pad(pairs, _KERNEL_PAD_MODES[str(call.attrs.pad_mode)], float(call.attrs.pad_value))

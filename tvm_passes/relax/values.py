@@ -14,13 +14,8 @@ TRANSPOSED_CONVS = tuple(f"{conv}_transpose" for conv in CONVS)
 MAX_POOLS = ("max_pool1d", "max_pool2d", "max_pool3d")
 AVERAGE_POOLS = ("avg_pool1d", "avg_pool2d", "avg_pool3d")
 ADAPTIVE_POOLS = tuple(f"adaptive_{pool}" for pool in AVERAGE_POOLS)
-
-
-def operator(value: relax.Expr | None) -> str | None:
-    """The last part of the name of the operator that `value` calls: "conv2d", "add"."""
-    if isinstance(value, relax.Call) and isinstance(value.op, tvm.ir.Op):
-        return str(value.op.name).rpartition(".")[2]
-    return None
+PAD_MODES = {"constant": "constant", "reflect": "reflect", "edge": "replicate", "wrap": "circular"}
+"""Relax's name for each mode of ONNX, whose names the kernels use."""
 
 
 def static_shape(ty: Any) -> tuple[int, ...] | None:

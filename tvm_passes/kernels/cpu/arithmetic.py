@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from ..._tvm import BlockNode, Call, Expr, PrimFunc, dtype_of, map_nodes, tir
+from ..._tvm import BlockNode, Call, Expr, PrimFunc, dtype_of, map_nodes, operator, tir
 from .. import functions as fn
 
 _POLYNOMIALS = {"exp": fn.exp, "erf": fn.erf, "tanh": fn.tanh, "sigmoid": fn.sigmoid}
@@ -19,7 +19,7 @@ def with_our_arithmetic(func: PrimFunc) -> PrimFunc:
 
 
 def _vectorisable(call: Expr) -> Expr:
-    name = str(getattr(call.op, "name", "")).rpartition(".")[2]
+    name = operator(call)
     if name in _SCALAR_ONLY:
         wide = call.args[0].astype("float64")
         return tir.call_pure_extern("float64", name, wide).astype(dtype_of(call))

@@ -11,11 +11,10 @@ from ..array import Array, ceil_div
 from ..conv import Conv, ConvTiling
 from ..machine import Machine
 from .copy import schedule_copy
-from .loops import Kernel, Nest, even_part, register_tiles, step_cycles
+from .loops import MIN_LANES, Kernel, Nest, even_part, register_tiles, step_cycles
 
 _ADDRESS_REGISTERS = 7
 """Pixels of a tile that crosses rows, each of which needs a pointer of its own."""
-_MIN_LANES = 4
 
 
 def lanes_for(conv: Conv, machine: Machine) -> int:
@@ -23,7 +22,7 @@ def lanes_for(conv: Conv, machine: Machine) -> int:
     lanes = machine.lanes(conv.dtype)
     if conv.groups > 1:
         return math.gcd(conv.channels // conv.groups, lanes)
-    return min(max(1 << (conv.channels - 1).bit_length(), _MIN_LANES), lanes)
+    return min(max(1 << (conv.channels - 1).bit_length(), MIN_LANES), lanes)
 
 
 def best_tile(conv: Conv, machine: Machine) -> tuple[float, int, int]:
@@ -53,7 +52,7 @@ def _input(conv: Conv, machine: Machine) -> Array:
 
 def kernel(conv: Conv, machine: Machine) -> Kernel | None:
     lanes = lanes_for(conv, machine)
-    if lanes < min(_MIN_LANES, machine.lanes(conv.dtype)):
+    if lanes < min(MIN_LANES, machine.lanes(conv.dtype)):
         return None
     cycles, pixels, vectors = best_tile(conv, machine)
     x = _input(conv, machine)

@@ -30,5 +30,4 @@ def kernel(spec: copy.Copy, machine: Machine) -> Kernel:
     compute = copy.compute(spec)
     nest = Nest(compute)
     schedule_copy(nest, "result", spec.source, compute.output, machine)
-    only_moves = spec.source == Source.of(spec.source.formula.operands[0])
-    return nest.kernel("relayout" if only_moves else "elementwise")
+    return nest.kernel("relayout" if spec.source.only_reads else "elementwise")

@@ -25,9 +25,7 @@ from ..divisions import with_safe_divisions
 from ..machine import Machine
 from .arithmetic import with_our_arithmetic
 from .lets import without_lets
-from .loops import PARALLEL_WORK, TASK_ROW
-
-_MIN_LANES = 4
+from .loops import MIN_LANES, PARALLEL_WORK, TASK_ROW
 
 
 def schedule(func: PrimFunc, machine: Machine) -> PrimFunc:
@@ -81,7 +79,7 @@ def _vector(extent: int, lanes: int) -> int:
     """A width that divides `extent` and is worth a vector, or 1."""
     if extent <= 2 * lanes:
         return extent
-    widths = [n for n in range(_MIN_LANES, 2 * lanes + 1) if extent % n == 0]
+    widths = [n for n in range(MIN_LANES, 2 * lanes + 1) if extent % n == 0]
     return max(widths, key=lambda n: (math.gcd(n, 2 * lanes), n), default=1)
 
 

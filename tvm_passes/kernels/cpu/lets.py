@@ -7,7 +7,7 @@ other code out of the `Let`'s reach.
 
 from __future__ import annotations
 
-from ..._tvm import Call, Expr, PrimFunc, contains, dtype_of, index, map_nodes, tir
+from ..._tvm import Call, Expr, PrimFunc, contains, dtype_of, index, map_nodes, operator, tir
 
 
 def without_lets(func: PrimFunc) -> PrimFunc:
@@ -67,7 +67,7 @@ class _Slots:
 
 def _is_guard(node: Expr) -> bool:
     """Whether `node` evaluates only one of its branches, as it must if the other reads too far."""
-    return isinstance(node, Call) and str(getattr(node.op, "name", "")).endswith(".if_then_else")
+    return operator(node) == "if_then_else"
 
 
 def _substituted(body: Expr, name: Expr, value: Expr) -> Expr:

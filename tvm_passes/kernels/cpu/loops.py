@@ -24,6 +24,8 @@ from .lets import without_lets
 
 PARALLEL_WORK = 1 << 12
 """Vector operations below which waking a second thread costs more than it saves."""
+MIN_LANES = 4
+"""The narrowest vector that is worth using."""
 TASK_ROW = 1024
 """Longer rows are cut up, so that one long signal is shared among threads too."""
 
