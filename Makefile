@@ -3,21 +3,24 @@ BIN := .venv/bin
 RELAY := TOPHUB_LOCATION=NONE .venv-relay/bin
 TORCH ?= torch==2.13.0
 
-.PHONY: demo test test-relax test-cuda test-relay lint wheel-check
+.PHONY: demo test test-tools test-relax test-cuda test-relay lint wheel-check
 .PHONY: bench bench-scaling bench-kernels bench-folding bench-relay bench-bundle gpu
 
 demo: .venv/installed
 	$(BIN)/tvm-passes demo
 
-test: test-relax test-cuda test-relay
+test: test-tools lint test-relax test-cuda test-relay
 
-test-relax: .venv/installed-dev
+test-tools:
+	@tests/set_up.sh
+
+test-relax: test-tools .venv/installed-dev .venv/installed-peers
 	$(BIN)/pytest -q -n 2
 
 test-cuda: .venv/installed-dev
 	$(BIN)/pytest -q -n 2 tests/cuda
 
-test-relay: .venv-relay/installed
+test-relay: test-tools .venv-relay/installed
 	$(RELAY)/pytest -q -n 2 tests/relay
 
 lint: .venv/installed-dev
