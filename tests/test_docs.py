@@ -1,9 +1,12 @@
-"""The examples in the manual run."""
+"""The examples in the manual run, and its lists are the code's."""
 
+import re
 import subprocess
+from pathlib import Path
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 import pytest
 
 from tests import reference
@@ -12,6 +15,9 @@ from tests.support import assert_close, examples
 from tvm_passes.compare.net import Net
 from tvm_passes.deploy import toolchain
 from tvm_passes.deploy.profile import resolve
+from tvm_passes.onnx import tvm_converters
+from tvm_passes.onnx.converters import CONVERTERS
+from tvm_passes.onnx.spec import has_definition
 
 
 @pytest.mark.filterwarnings("ignore:.*type:UserWarning")
@@ -53,3 +59,14 @@ def test_the_example_in_c(tmp_path):
     (tmp_path / "main.c").write_text(text)
     command = "gcc -Wall -Werror main.c libmodel.a -pthread -lm && ./a.out"
     assert subprocess.run(command, shell=True, cwd=tmp_path).returncode == 0
+
+
+def test_the_list_of_operators():
+    text = (Path(__file__).parents[1] / "docs/limits.md").read_text("utf-8")
+    rows = re.findall(r"^\| (?:Our|TVM's|ONNX's) .*? \| (.*)", text, re.MULTILINE)
+    ours, tvms, defined = (set(re.findall(r"`(\w+)`", row)) for row in rows)
+    assert ours == {*CONVERTERS, "Constant", "If"}
+    assert tvms == set(tvm_converters.ALLOWED)
+    # SequenceMap is defined as a Loop.
+    others = {schema.name for schema in onnx.defs.get_all_schemas()} - ours - tvms - {"SequenceMap"}
+    assert defined == {name for name in others if has_definition(ir.node(name, []))}

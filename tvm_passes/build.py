@@ -5,9 +5,11 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
 from typing import Any, Protocol
 
 import tvm
@@ -21,6 +23,7 @@ from .errors import Error, reported_as
 from .fold.plan import Options
 from .fold.report import Report, joined
 from .relax.claim import Claimed
+from .relax.graph import with_defaults
 from .relax.pipeline import Pipeline
 from .relax.program import RelaxProgram
 from .runner import Runner
@@ -42,21 +45,45 @@ class Program(Protocol):
 def read_program(source: Any) -> Program:
     if isinstance(source, tvm.IRModule):
         return RelaxProgram(source)
-    # Whoever has such a program has imported torch already.
-    if (export := sys.modules.get("torch.export")) and isinstance(source, export.ExportedProgram):
-        from .torch import to_module
-
-        return RelaxProgram(to_module(source))
-    import onnx
-
     from .onnx.program import OnnxProgram
+
+    return OnnxProgram(as_onnx(source), has_exact_outputs=is_from_torch(source))
+
+
+def is_from_torch(source: Any) -> bool:
+    if isinstance(source, str | os.PathLike):
+        return Path(source).suffix.lower() == ".pt2"
+    # Whoever has such a program has imported torch already.
+    export = sys.modules.get("torch.export")
+    return export is not None and isinstance(source, export.ExportedProgram)
+
+
+def torch_program(source: Any) -> Any:
+    """`source`, which is from torch, loaded if it is a path."""
+    if not isinstance(source, str | os.PathLike):
+        return source
+    if not find_spec("torch"):
+        raise Error(f"reading {source} needs PyTorch: `pip install torch` (the extra `torch`)")
+    from .torch import load
+
+    return load(Path(source).expanduser())
+
+
+def as_onnx(source: Any) -> Any:
+    """An ONNX model, or the path of one."""
+    if is_from_torch(source):
+        program = torch_program(source)
+        from .torch import to_onnx
+
+        return to_onnx(program)
+    import onnx
 
     if not isinstance(source, str | os.PathLike | onnx.ModelProto):
         raise Error(
-            "the model must be the path of an ONNX file, an onnx.ModelProto, a "
+            "the model must be the path of an ONNX or a .pt2 file, an onnx.ModelProto, a "
             f"torch.export.ExportedProgram or a Relax IRModule, not {type(source).__name__}"
         )
-    return OnnxProgram(source)
+    return source
 
 
 @dataclass(eq=False)
@@ -103,8 +130,10 @@ def _lowered(
     """The module after our passes, inside the context in which to generate its code."""
     module, report = program.folded(signature, options)
     passes: tvm.transform.Pass = Pipeline(replace(options, fold=False), for_bundle)
-    # `Model.run` checks the inputs. Without its own checks a kernel builds in half the time.
-    context = tvm.transform.PassContext(config={"tirx.disable_assert": True})
+    # `Model.run` checks the inputs. Without its own checks a kernel builds in half the time. But a
+    # second context would start and end the caller's instruments again, which resets some.
+    is_watched = bool(tvm.transform.PassContext.current().instruments)
+    context = nullcontext() if is_watched else with_defaults({"tirx.disable_assert": True})
     with reported_as("TVM cannot compile the model"), target, context:
         module = passes(module)
         yield module, joined(report, Report(warnings=passes.shape_warnings)), passes.claimed

@@ -1,31 +1,91 @@
-"""Writing a file whole or not at all."""
+"""Writing a file whole or not at all, and never over an input."""
 
 from __future__ import annotations
 
+import errno
+import os
+import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from .errors import Error, reported_as
 
 
-def check_writable(path: Path) -> None:
+def is_stream(path: Path) -> bool:
+    """A pipe, a device or this process's stdout: it is written to, and cannot be replaced."""
+    return path.exists() and not path.is_dir() and (not path.is_file() or is_stdout(path))
+
+
+def is_stdout(path: Path) -> bool:
+    return path.exists() and Path("/dev/stdout").exists() and path.samefile("/dev/stdout")
+
+
+def nearest_folder(path: Path) -> Path:
+    """The first above `path` that exists. A draft made there can be renamed to `path`."""
+    nearest = next(parent for parent in path.resolve().parents if parent.exists())
+    if not nearest.is_dir():
+        raise Error(f"cannot write {path}: {nearest} is not a folder")
+    return nearest
+
+
+def check_writable(path: Path, inputs: Iterable[Path] = ()) -> None:
     """Find the usual mistakes before any long work is done."""
-    if path.is_dir():
-        raise Error(f"cannot write {path}: it is a folder")
-    if not path.resolve().parent.is_dir():
-        raise Error(f"cannot write {path}: there is no folder {path.parent}")
+    with reported_as(f"cannot write {path}"):
+        if path.is_dir():
+            raise Error(f"cannot write {path}: it is a folder")
+        if not path.exists():
+            nearest_folder(path)
+        for each in inputs if path.is_file() else ():
+            if os.path.exists(each) and each.samefile(path):
+                raise Error(f"cannot write {path}: that would overwrite the input {each}")
+
+
+@contextmanager
+def temporary_folder() -> Iterator[Path]:
+    with (
+        temporary_files(),
+        tempfile.TemporaryDirectory(prefix="tvm-passes-") as folder,
+    ):
+        yield Path(folder)
+
+
+@contextmanager
+def temporary_files() -> Iterator[None]:
+    """Around work in the temporary folder, so that the user hears which disk is full."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise
+        raise Error(
+            f"cannot write in the temporary folder {tempfile.gettempdir()}: {error.strerror}; "
+            "set TMPDIR to another"
+        ) from error
+
+
+def move_into_place(draft: Path, path: Path) -> None:
+    """A file that is replaced keeps its mode."""
+    if path.exists():
+        shutil.copymode(path, draft)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft.replace(path)
 
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yields a path to write to, which takes the place of `path` only if all goes well."""
     check_writable(path)
-    with (
-        reported_as(f"cannot write {path}"),
-        tempfile.TemporaryDirectory(prefix=".tvm-passes-", dir=path.resolve().parent) as folder,
-    ):
-        draft = Path(folder, "draft" + path.suffix)
-        yield draft
-        draft.replace(path.resolve())
+    with reported_as(f"cannot write {path}"):
+        if is_stream(path):
+            with temporary_folder() as folder:
+                yield (draft := folder / f"draft{path.suffix}")
+                # Opening stdout anew would empty a file that the shell appends to.
+                destination = os.dup(1) if is_stdout(path) else path
+                with reported_as(f"cannot write {path}"), open(destination, "wb") as stream:
+                    stream.write(draft.read_bytes())
+            return
+        with tempfile.TemporaryDirectory(prefix=".tvm-passes-", dir=nearest_folder(path)) as name:
+            yield (draft := Path(name, f"draft{path.suffix}"))
+            move_into_place(draft, path.resolve())

@@ -5,10 +5,12 @@ from __future__ import annotations
 import os
 import threading
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any
 
+from tvm.ir.transform import PassContext
 from tvm.target import Target
 
 from .build import Build, Program, build, read_program
@@ -16,6 +18,7 @@ from .deploy import cpu, library, profile
 from .errors import reported_as
 from .fold.plan import Options
 from .fold.report import Report
+from .interrupts import interruptible
 from .runner import release_idle_memory
 from .signature import Signature
 from .threads import check_threads, with_threads
@@ -55,12 +58,14 @@ class Model:
         with reported_as("the model failed to run"):
             return with_threads(self._threads, lambda: built.runner.run(arrays))
 
+    @interruptible()
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one shared library, which `load` or TVM's own runtime can run."""
         self._signature.require_fixed()
         library.write(self._build_for(self._signature).content(), Path(path))
 
 
+@interruptible()
 def compile(
     model: Any,
     target: str | os.PathLike[str] | Target = "host",
@@ -68,7 +73,7 @@ def compile(
     threads: int | None = None,
     zero_variance: str = "keep",
 ) -> Model:
-    """Compile the path of an ONNX file, an `onnx.ModelProto`, a `torch.export` program or Relax.
+    """Compile an ONNX or a .pt2 file, an `onnx.ModelProto`, a `torch.export` program or Relax.
 
     `target` is a profile's name, a profile's path or a TVM target. `input_shapes` fixes open
     dimensions by input name; if some stay open, `run` builds for each new shape on first use.
@@ -94,8 +99,14 @@ def compile_program(
     if signature.is_fixed:
         return _fixed(build(program, signature, resolved, options), threads)
     report = cache(lambda: program.report(signature, options))
-    build_for = _keeping(lambda fixed: build(program, fixed, resolved, options))
-    return Model(signature, build_for, report, threads)
+    context = PassContext.current()
+
+    @interruptible()
+    def build_later(fixed: Signature) -> Build:
+        with nullcontext() if context.same_as(PassContext.current()) else context:
+            return build(program, fixed, resolved, options)
+
+    return Model(signature, _keeping(build_later), report, threads)
 
 
 def _keeping(build_for: Callable[[Signature], Build]) -> Callable[[Signature], Build]:
@@ -118,6 +129,7 @@ def _fixed(built: Build, threads: int | None) -> Model:
     return Model(built.manifest.signature, lambda _: built, lambda: built.manifest.report, threads)
 
 
+@interruptible()
 def load(path: str | os.PathLike[str], threads: int | None = None) -> Model:
     """Open a library that `Model.save` wrote. This runs the library's code."""
     check_threads(threads)

@@ -63,8 +63,8 @@ def test_fold_writes_plain_onnx(cli, mixed):
 
 @pytest.mark.parametrize(("flag", "batch"), [("", "n"), ("--input-shape 2,3,8,8", 2)])
 def test_fold_keeps_open_dimensions_unless_they_are_given(cli, flag, batch):
-    assert cli(f"fold model.onnx -o model.onnx {flag}")[0] == 0
-    size = onnx.load("model.onnx").graph.input[0].type.tensor_type.shape.dim[0]
+    assert cli(f"fold model.onnx -o out.onnx {flag}")[0] == 0
+    size = onnx.load("out.onnx").graph.input[0].type.tensor_type.shape.dim[0]
     assert (size.dim_param or size.dim_value) == batch
 
 
@@ -77,8 +77,26 @@ def test_fold_leaves_quantized_weights_and_plain_functions_alone(cli):
     model.opset_import.append(helper.make_opsetid("local", 1))
     onnx.save(model, "quantized.onnx")
     assert "0 of 1 folded" in cli("fold quantized.onnx -o out.onnx")[1]
+    (record,) = json.loads(cli("explain quantized.onnx --json")[1])["batch_norms"]
+    assert (record["into"], "quantiz" in record["reason"]) == ([], True)
     result = onnx.load("out.onnx")
     assert (list(result.graph.node), len(result.functions)) == (list(model.graph.node), 1)
+
+
+def test_fold_keeps_external_data_that_is_inside_a_function(cli):
+    g, shift = Layers(), onnx.numpy_helper.from_array(np.full((4, 1, 1), 7, np.float32))
+    model = g.model(g.op("Shift", g.image(), domain="local"))
+    body = [helper.make_node("Constant", [], "c", value=shift), helper.make_node("Add", "xc", "y")]
+    model.functions.append(
+        helper.make_function("local", "Shift", "x", "y", body, model.opset_import)
+    )
+    model.opset_import.append(helper.make_opsetid("local", 1))
+    onnx.save(
+        model, "in.onnx", save_as_external_data=True, size_threshold=0, convert_attribute=True
+    )
+    assert cli("fold in.onnx -o elsewhere/out.onnx")[0] == 0
+    (x,) = (inputs := inputs_for(model)).values()
+    assert_close(onnxruntime.InferenceSession("elsewhere/out.onnx").run(None, inputs)[0], x + 7.0)
 
 
 @pytest.mark.parametrize("command", ["explain bad.onnx", "fold bad.onnx -o out.onnx"])

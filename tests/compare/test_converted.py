@@ -1,3 +1,4 @@
+from copy import deepcopy
 from importlib.util import find_spec
 from unittest import mock
 
@@ -11,19 +12,21 @@ from tvm_passes.compare import converted
 from tvm_passes.compare.net import Net
 
 
-def saved(folder, batch=1):
+def saved(folder, batch=1, external=False):
     net = Net(opset=17)
     x = net.relu(net.batch_norm(net.conv(net.input(batch, 3, 9, 11), 8, 3)))
     model = onnx.shape_inference.infer_shapes(net.model(x, net.classifier(x, 5)))
-    onnx.save(model, path := folder / "a model.onnx")
+    path = folder / "a model.onnx"
+    onnx.save(deepcopy(model), path, save_as_external_data=external, size_threshold=64)
     return path, model, inputs_for(model)
 
 
 @pytest.mark.parametrize(("package", "peer"), [("ncnn", converted.ncnn), ("MNN", converted.mnn)])
-def test_a_peer_computes_in_float32_and_prints_nothing(package, peer, tmp_path, capfd):
+@pytest.mark.parametrize("external", [False, True])
+def test_a_peer_computes_in_float32_and_prints_nothing(package, peer, external, tmp_path, capfd):
     if not find_spec(package):
         pytest.skip(f"{package} is not installed")
-    path, model, inputs = saved(tmp_path)
+    path, model, inputs = saved(tmp_path, external=external)
     outputs = peer(path, 1, inputs)(inputs)
     for got, want in zip(outputs, reference.evaluate(model, inputs), strict=True):
         assert_close(got, want)

@@ -12,6 +12,8 @@
 #define __host__
 #define __launch_bounds__(...)
 #define __align__(n) __attribute__((aligned(n)))
+template <typename T> T rsqrt(T x) { return 1 / std::sqrt(x); }
+#define rsqrtf rsqrt<float>
 #define CUDART_INF_F INFINITY
 #define CUDART_INF double(INFINITY)
 #define CUDART_NAN_F NAN

@@ -21,4 +21,13 @@ from tests.kernels.test_planes import (
 )
 from tests.kernels.test_pool import test_a_maximum_keeps_minus_infinity_and_nan
 from tests.kernels.test_pool import test_any_pool as test_any_pool_in_either_layout
+from tests.onnx.test_guards import (
+    test_a_name_in_a_message_stays_text,
+    test_bad_values_are_refused_and_the_model_stays_usable,
+)
+from tests.onnx.test_recurrent import test_against_the_reference as test_recurrent_layers
 from tests.relax.test_claim import test_any_graph
+from tests.relax.test_floats import (
+    test_floats_are_not_simplified_as_real_numbers,
+    test_nan_passes_through_relu_wherever_it_is_fused,
+)

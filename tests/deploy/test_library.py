@@ -5,13 +5,13 @@ from unittest import mock
 
 import numpy as np
 import pytest
-import tvm
 
 import tvm_passes
 from tests import reference
 from tests.support import assert_close, inputs_for
 from tvm_passes.compare.net import Net
 from tvm_passes.deploy import cpu
+from tvm_passes.deploy.library import Unlinked
 
 
 def network(seed):
@@ -106,14 +106,13 @@ def test_a_cpu_without_the_instructions_refuses_to_load_or_run(tmp_path):
 
 
 def test_a_failed_save_leaves_the_old_file(tmp_path):
-    def half_written(_, path, **options):
-        with open(path, "w") as file:
-            file.write("half")
+    def half_written(_, path):
+        path.write_text("half")
         raise RuntimeError("the disk is full")
 
     (path := tmp_path / "model.so").write_text("old")
     with (
-        mock.patch.object(tvm.runtime.Executable, "export_library", half_written),
+        mock.patch.object(Unlinked, "link", half_written),
         pytest.raises(tvm_passes.Error, match="the disk is full"),
     ):
         tvm_passes.compile(ONNX).save(path)
@@ -121,7 +120,7 @@ def test_a_failed_save_leaves_the_old_file(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("name", "message"), [("m.onnx", r"end in \.so"), ("no/m.so", "no folder")]
+    ("name", "message"), [("m.onnx", r"end in \.so"), ("/dev/null/m.so", "is not a folder")]
 )
 def test_bad_paths(saved, tmp_path, name, message):
     with pytest.raises(tvm_passes.Error, match=message):

@@ -77,7 +77,11 @@ def test_with_no_device_a_model_is_saved_with_machine_code(target, cpu, tmp_path
 
 
 def test_a_kernel_that_is_only_for_a_cpu_is_refused_by_name():
-    net = Net(dtype=np.int64)
-    model = net.model(net.op("Gather", net.constant([5, 6, 7]), net.input(2), name="pick"))
-    with pytest.raises(tvm_passes.Error, match=r"'pick'.*only on a CPU"):
+    net = Net()
+    model = net.model(
+        net.op(
+            "NonMaxSuppression", net.input(1, 3, 4), net.input(1, 1, 3), net.constant([2], np.int64)
+        )
+    )
+    with pytest.raises(tvm_passes.Error, match="NonMaxSuppression runs only on a CPU"):
         tvm_passes.compile(model, "cuda")

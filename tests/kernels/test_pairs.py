@@ -1,6 +1,5 @@
 """Kernels of two layers."""
 
-import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -57,9 +56,9 @@ def test_an_instance_norm_takes_its_moments_from_winograd(plane, channels, machi
 def test_those_moments_survive_a_large_mean_and_an_outlier_in_the_first_cell():
     """The layer before is an exact sum, so that only the norm rounds."""
     net = Net()
-    zeros = net.constant(np.zeros((32, 32, 3, 3)))
-    y = net.op("Conv", net.input(1, 32, 90, 90), zeros, pads=[1] * 4)
+    y = net.conv(net.input(1, 32, 90, 90), 32, 3)
     model = net.model(net.instance_norm(net.op("Add", y, net.input(1, 32, 90, 90))))
     inputs = inputs_for(model, mean=1e4)
+    inputs["input1"][:] = 0
     inputs["input2"][0, ::2, 0, 0] = 1.1e4
     assert layers(check(model, inputs)) == ["winograd_instance_norm"]

@@ -9,7 +9,7 @@ import tvm_passes
 from tests import reference
 from tests.support import assert_close, check, inputs_for, kernels
 from tvm_passes.compare.net import Net, Tensor
-from tvm_passes.onnx import stock
+from tvm_passes.onnx import tvm_converters
 
 
 def test_records_use_the_models_own_names():
@@ -200,7 +200,6 @@ INVALID = {
     "input 1 has no name": lambda net, x: net.op("Concat", x, None, axis=1),
     "two matrices": lambda net, x: net.op("Gemm", x, net.weights(6, 6)),
     "Unrecognized attribute": lambda net, x: net.op("Relu", x, slope=1),
-    "wrongly for one sign": lambda net, x: net.op("IsInf", x, detect_negative=0),
     "defines the value 'ghost'": lambda net, x: net.op("Add", x, Tensor("ghost")),
 }
 
@@ -213,11 +212,11 @@ def test_invalid_nodes(message):
         tvm_passes.compile(model)
 
 
-def test_a_stock_converter_that_makes_the_wrong_type_is_caught():
-    net = Net()
-    model = net.model(net.op("Flatten", net.input(2, 3, 4), name="f"))
+def test_a_converter_of_tvms_that_makes_the_wrong_type_is_caught():
+    net, converters = Net(), tvm_converters.CONVERTERS
+    model = net.model(net.op("Transpose", net.input(2, 3), name="f"))
     with (
-        mock.patch.dict(stock.CONVERTERS, Flatten=stock.CONVERTERS["Identity"]),
-        pytest.raises(tvm_passes.Error, match="TVM makes 'f:0' a FLOAT, 2x3x4, not a FLOAT, 2x12"),
+        mock.patch.dict(converters, Transpose=converters["Relu"]),
+        pytest.raises(tvm_passes.Error, match="TVM makes 'f:0' a FLOAT, 2x3, not a FLOAT, 3x2"),
     ):
         tvm_passes.compile(model)

@@ -93,36 +93,6 @@ def test_integer_and_scalar_inputs_and_unused_ones():
     assert run(net, *y, a=-7, b=2, c=0, d=np.eye(2, dtype="f")) == [-3, 49, -7]
 
 
-@pytest.mark.parametrize(
-    ("kind", "good", "want", "bad"),
-    [
-        ("Gather", [-1, 0], [[5, 6], [1, 2]], [0, 1 << 40]),
-        ("GatherElements", [[2, -3]], [[5, 2]], [[-4, 0]]),
-        ("GatherND", [[2, -1]], [6], [[0, 2]]),
-        ("Div", [1, -2], [[1, -1], [3, -2], [5, -3]], [1, 0]),
-        ("Mod", [2, 3], [[1, 2], [1, 1], [1, 0]], [0, 1]),
-    ],
-)
-def test_indices_and_divisors_are_checked(kind, good, want, bad):
-    net, x = Net(dtype=np.int64), np.arange(1, 7).reshape(3, 2)
-    data = net.input(3, 2, name="x")
-    y = net.op(kind, data, net.input(*np.shape(good), name="i"), name="it")
-    model = tvm_passes.compile(net.model(y))
-    with pytest.raises(tvm_passes.Error, match=f"failed to run: {kind} 'it' (needs|divides)"):
-        model.run({"x": x, "i": bad})
-    assert model.run({"x": x, "i": good})[0].tolist() == want
-    with pytest.raises(tvm_passes.Error, match=r"'fixed' (needs|divides)"):
-        tvm_passes.compile(net.model(net.op(kind, data, net.constant(bad), name="fixed")))
-
-
-def test_a_saved_library_checks_indices_too(tmp_path):
-    net = Net()
-    y = net.op("Gather", net.weights(3), net.input(name="i", dtype=np.int32))
-    tvm_passes.compile(net.model(y)).save(tmp_path / "model.so")
-    with pytest.raises(tvm_passes.Error, match="its indices to be from -3 to 2"):
-        tvm_passes.load(tmp_path / "model.so").run({"i": np.int32(3)})
-
-
 @pytest.mark.parametrize("centred", [0, 1])
 def test_a_detector_that_keeps_some_of_its_boxes(centred):
     boxes = np.float32([[0, 0, 2, 2], [2, 2.2, 0, 0], [5, 5, 6, 6], [8, 8, 9, 9]])

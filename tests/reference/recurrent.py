@@ -1,4 +1,6 @@
-"""ONNX's LSTM, one sequence and one step at a time."""
+"""ONNX's LSTM, GRU and RNN, one sequence and one step at a time."""
+
+from functools import partial
 
 import numpy as np
 
@@ -25,28 +27,55 @@ def _functions(names, *numbers):
         yield lambda x, f=function, own=own: f(x, *own)
 
 
-def lstm(x, w, r, b=None, lengths=None, h=None, c=None, p=None, **attributes):
+def _lstm_step(functions, inputs, r, b, h, c, p, attributes):
+    gate, candidate, output = functions
+    i, o, f, new = (inputs + r @ h + b).reshape(4, -1)
+    i = gate(i + p[0] * c)
+    f = 1 - i if attributes.get("input_forget") else gate(f + p[2] * c)
+    c = f * c + i * candidate(new)
+    return gate(o + p[1] * c) * output(c), c
+
+
+def _gru_step(functions, inputs, r, b, h, c, p, attributes):
+    (gate, candidate), inputs = functions, inputs.reshape(3, -1)
+    r, b = r.reshape(3, len(h), -1), b.reshape(3, -1)
+    update, reset = gate(inputs[:2] + r[:2] @ h + b[:2])
+    if attributes.get("linear_before_reset"):
+        new = candidate(inputs[2] + reset * (r[2] @ h + b[2]))
+    else:
+        new = candidate(inputs[2] + r[2] @ (reset * h) + b[2])
+    return (1 - update) * new + update * h, c
+
+
+def _rnn_step(functions, inputs, r, b, h, c, p, attributes):
+    return functions[0](inputs + r @ h + b), c
+
+
+def _layer(step, defaults, x, w, r, b=None, lengths=None, h=None, c=None, p=None, **attributes):
     if attributes.pop("layout", 0):
         x, h, c = (None if a is None else a.swapaxes(0, 1) for a in (x, h, c))
-        y, h, c = lstm(x, w, r, b, lengths, h, c, p, **attributes)
+        y, h, c = _layer(step, defaults, x, w, r, b, lengths, h, c, p, **attributes)
         return y.transpose(2, 0, 1, 3), h.swapaxes(0, 1), c.swapaxes(0, 1)
-    (steps, batch, _), (ways, _, cells) = x.shape, r.shape
+    (steps, batch, _), (ways, rows, cells) = x.shape, r.shape
     h, c = (np.zeros((ways, batch, cells)) if a is None else a.copy() for a in (h, c))
-    b = np.zeros((ways, 4 * cells)) if b is None else b[:, : 4 * cells] + b[:, 4 * cells :]
+    b = np.zeros((ways, 2, rows)) if b is None else b.reshape(ways, 2, rows)
     p = np.zeros((ways, 3, cells)) if p is None else p.reshape(ways, 3, cells)
     names = [name.decode() for name in attributes.get("activations", ())]
     numbers = (attributes.get(f"activation_{name}", ()) for name in ("alpha", "beta"))
-    functions = list(_functions(names or ["Sigmoid", "Tanh", "Tanh"] * ways, *numbers))
+    functions = list(_functions(names or defaults * ways, *numbers))
     y, limit = np.zeros((steps, ways, batch, cells)), attributes.get("clip", np.inf)
     for d, n in np.ndindex(ways, batch):
-        gate, candidate, output = functions[3 * d : 3 * d + 3]
+        own = functions[len(defaults) * d : len(defaults) * (d + 1)]
+        # An LSTM's cell state is not clipped.
+        own[:2] = (lambda x, f=f: f(x.clip(-limit, limit)) for f in own[:2])
         times = range(steps if lengths is None else lengths[n])
         for t in times[::-1] if d or attributes.get("direction") == "reverse" else times:
-            i, o, f, new = (w[d] @ x[t, n] + r[d] @ h[d, n] + b[d]).reshape(4, cells)
-            i = gate((i + p[d, 0] * c[d, n]).clip(-limit, limit))
-            f = gate((f + p[d, 2] * c[d, n]).clip(-limit, limit))
-            f = 1 - i if attributes.get("input_forget") else f
-            c[d, n] = f * c[d, n] + i * candidate(new.clip(-limit, limit))
-            o = gate((o + p[d, 1] * c[d, n]).clip(-limit, limit))
-            y[t, d, n] = h[d, n] = o * output(c[d, n])
+            inputs = w[d] @ x[t, n] + b[d, 0]
+            h[d, n], c[d, n] = step(own, inputs, r[d], b[d, 1], h[d, n], c[d, n], p[d], attributes)
+            y[t, d, n] = h[d, n]
     return y, h, c
+
+
+lstm = partial(_layer, _lstm_step, ["Sigmoid", "Tanh", "Tanh"])
+gru = partial(_layer, _gru_step, ["Sigmoid", "Tanh"])
+rnn = partial(_layer, _rnn_step, ["Tanh"])

@@ -5,6 +5,7 @@ from unittest import mock
 import pytest
 import tvm_ffi
 from tvm import relax
+from tvm.relax.frontend.onnx.onnx_frontend import Resize
 
 import tvm_passes
 from tests import reference
@@ -16,9 +17,13 @@ from tvm_passes.onnx.read import read, signature_of
 
 
 def imported(model):
-    """Not folded, and with TVM's own resize, as it would be in someone else's build."""
+    """Not folded, not widened and with TVM's own resize, as in someone else's build."""
     loaded = read(model)
-    with mock.patch.dict(importer.CONVERTERS) as converters:
+    with (
+        mock.patch.dict(importer.CONVERTERS) as converters,
+        mock.patch.dict(importer.tvm_converters.CONVERTERS, Resize=Resize),
+        mock.patch.object(importer, "widen_float16", return_value=lambda module: module),
+    ):
         del converters["Resize"]
         return importer.to_relax(loaded, signature_of(loaded))
 

@@ -77,6 +77,9 @@ class TvmPassesError(Error):
     """TVM rebuilds an exception that leaves a pass from the name of its class."""
 
 
+_line.register_error("KeyboardInterrupt", KeyboardInterrupt)
+
+
 @contextmanager
 def keeping_errors() -> Iterator[None]:
     """Around the body of a pass, so that an `Error` is still one when the caller gets it."""

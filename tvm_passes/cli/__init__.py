@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import signal
 import sys
 from typing import TYPE_CHECKING, NoReturn
 
 from .._tvm import HAS_RELAY, wrong_line
 from ..errors import Error
+from ..interrupts import interruptible
 
 if TYPE_CHECKING or not HAS_RELAY:
     import typer
@@ -33,7 +35,12 @@ def main() -> None:
     if HAS_RELAY:
         _refuse(str(wrong_line("the command line")))
     try:
-        sys.exit(_app()(sys.argv[1:] or ["--help"], prog_name="tvm-passes", standalone_mode=False))
+        with interruptible():
+            arguments = sys.argv[1:] or ["--help"]
+            status = _app()(arguments, prog_name="tvm-passes", standalone_mode=False)
+        sys.exit(status)
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)
     except Error as error:
         problem = str(error)
     except typer.TyperException as error:

@@ -8,15 +8,17 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated
 
+import numpy as np
 import typer
 
 from ..compare import converted, peers, timing
-from ..compare.accuracy import relative_error
+from ..compare.accuracy import relative_error, widened
 from ..compare.profile import kernel_times
 from ..deploy.profile import resolve
 from ..errors import Error
 from ..threads import thread_count, with_threads
 from . import elsewhere, options, output
+from .model_file import ModelFile
 
 OURS = "tvm-passes"
 Peer = Callable[[Path, int, peers.Inputs], peers.Engine]
@@ -29,7 +31,7 @@ _OPTIONAL: dict[str, tuple[Peer, tuple[str, ...]]] = {
 
 
 def bench(
-    model: options.OnnxFile,
+    model: options.ModelPath,
     target: options.TargetName = "host",
     inputs: options.InputFiles = None,
     input_shapes: options.InputShapes = None,
@@ -57,12 +59,16 @@ def bench(
         )
     else:
         given = input_shapes, inputs, threads, zero_variance
-        _show_alone(model, elsewhere.trial(model, resolved, ssh, *given, timed_runs=rounds))
+        file = ModelFile(model)
+        _show_alone(file, elsewhere.trial(file, resolved, ssh, *given, timed_runs=rounds))
 
 
-def _show_alone(model: Path, ran: elsewhere.Trial) -> None:
-    reference = peers.onnx_runtime(model, thread_count(None))(ran.inputs)
-    error = max(map(relative_error, ran.outputs, reference))
+def _worst_error(outputs: list[np.ndarray], reference: list[np.ndarray]) -> float:
+    return max(map(relative_error, map(widened, outputs), reference))
+
+
+def _show_alone(file: ModelFile, ran: elsewhere.Trial) -> None:
+    error = _worst_error(ran.outputs, file.reference(None).engine(True)(ran.inputs))
     times = statistics.median(ran.seconds), min(ran.seconds), max(ran.seconds)
     output.table(
         ("Engine", "Median ms", "Best run", "Worst run", "Error"),
@@ -76,25 +82,35 @@ def installed_peers() -> dict[str, Peer]:
 
 
 def engines(job: options.Job, others: Mapping[str, Peer]) -> dict[str, peers.Engine]:
-    """Ours, ONNX Runtime, and those of the `others` that can run the model."""
+    """Ours, the runtime that the model is for, and those of the `others` that can run it."""
     threads = thread_count(job.threads)
-    found = {OURS: job.model.run, peers.ONNX_RUNTIME: peers.onnx_runtime(job.path, threads)}
-    for name, peer in others.items():
-        try:
-            engine = peer(job.path, threads, job.inputs)
-            engine(job.inputs)
-            found[name] = engine
-        except Error as error:
-            output.note(f"warning: {error}")
+    found: dict[str, peers.Engine] = {OURS: job.model.run}
+    with job.file.as_onnx_file() as path:
+        if job.file.is_from_torch:
+            from ..compare.eager import pytorch
+
+            found[peers.PYTORCH] = pytorch(job.file.torch_program, threads)
+            others = {peers.ONNX_RUNTIME: lambda *_: peers.onnx_runtime(path, threads), **others}
+        else:
+            found[peers.ONNX_RUNTIME] = peers.onnx_runtime(path, threads)
+        for name, peer in others.items():
+            try:
+                engine = peer(path, threads, job.inputs)
+                engine(job.inputs)
+                found[name] = engine
+            except Error as error:
+                output.note(f"warning: {error}")
     return found
 
 
 def errors(job: options.Job, found: dict[str, peers.Engine]) -> dict[str, float]:
-    """Each engine's worst output, against ONNX Runtime's."""
-    reference = found[peers.ONNX_RUNTIME](job.inputs)
+    """Each engine's worst output, against `verify`'s reference. None for that itself."""
+    reference = job.file.reference(job.threads)
+    wanted = reference.engine(True)(job.inputs)
     return {
-        name: max(map(relative_error, engine(job.inputs), reference))
+        name: _worst_error(engine(job.inputs), wanted)
         for name, engine in found.items()
+        if name != reference.name or reference.narrow_dtypes
     }
 
 
@@ -108,7 +124,7 @@ def show(job: options.Job, found: dict[str, peers.Engine], rounds: int) -> None:
                 name,
                 *(f"{1e3 * s:.3f}" for s in (t.median, min(t.rounds), max(t.rounds))),
                 f"{t.median / times[OURS].median:.2f}",
-                "" if name == peers.ONNX_RUNTIME else f"{error[name]:.1e}",
+                f"{error[name]:.1e}" if name in error else "",
             )
             for name, t in times.items()
         ),

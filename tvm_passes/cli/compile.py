@@ -7,13 +7,15 @@ from typing import Annotated
 
 import typer
 
-from ..build import build_bundle, read_program
+from ..build import build_bundle
 from ..deploy import bundle, library, profile, toolchain
 from ..deploy.bundle.source import identifier
 from ..errors import Error
-from ..files import check_writable
+from ..files import is_stream
 from ..fold.plan import Options
 from . import options, output
+from .model_file import ModelFile
+from .output import size
 
 Destination = Annotated[
     str,
@@ -27,7 +29,7 @@ Name = Annotated[
 
 
 def compile(
-    model: options.OnnxFile,
+    model: options.ModelPath,
     out: Destination,
     target: options.TargetName = "host",
     input_shapes: options.InputShapes = None,
@@ -39,23 +41,24 @@ def compile(
     """Compile a model into a library for TVM's runtime, or a folder of C that needs no runtime."""
     path, resolved = Path(out), profile.resolve(target)
     if not (out.endswith("/") or (out and path.is_dir())):
-        if path.suffix != ".so":
+        if path.suffix != ".so" and not is_stream(path):
             raise Error(f"-o must end in .so for a library or in / for a C bundle, unlike {out!r}")
         if name is not None:
             raise Error("--name is for a C bundle, and -o names a library")
-        check_writable(path)
+        options.check_output(path, model, inputs, target)
         library.linker(resolved)
         job = options.prepare(model, input_shapes, inputs, threads, zero_variance, target)
         with output.working("Linking", "Linked"):
             job.model.save(path)
-        output.summarize(job.model.report)
-        output.say(f"Wrote {out} ({_size(path.stat().st_size)})")
+        with output.beside(path):
+            output.summarize(job.model.report)
+            output.wrote(path)
         return
 
     name = identifier(model.stem if name is None else name)
     bundle.check_target(resolved)
     bundle.check_destination(path, name)
-    compiler, program = toolchain.find(resolved), read_program(model)
+    compiler, program = toolchain.find(resolved), ModelFile(model).program()
     signature, _ = options.shaped(program.signature, input_shapes, inputs)
     signature.require_fixed()
     with output.working("Compiling", "Compiled"):
@@ -72,12 +75,8 @@ def _describe(built: bundle.Bundle, folder: Path) -> None:
     code = storage - built.stored_bytes
     resident = code + built.weights_bytes
     output.say(f"Wrote {', '.join(bundle.file_names(built.name))} in {folder}")
-    output.say(f"Storage: {_size(storage)}, of which {_size(code)} is not weights")
+    output.say(f"Storage: {size(storage)}, of which {size(code)} is not weights")
     output.say(
-        f"RAM: {_size(built.arena_bytes + resident)}, of which {_size(built.arena_bytes)} is the "
+        f"RAM: {size(built.arena_bytes + resident)}, of which {size(built.arena_bytes)} is the "
         f"arena, for up to {built.threads} threads"
     )
-
-
-def _size(count: int) -> str:
-    return f"{count / 1e6:.1f} MB" if count >= 1e6 else f"{count / 1e3:.0f} kB"

@@ -4,17 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
+from itertools import zip_longest
 from typing import Annotated
 
 import numpy as np
 import typer
 from tvm.target import Target
 
-from ..build import build_bundle, read_program
+from ..build import build_bundle
 from ..deploy import bundle, cpu, device, toolchain
+from ..deploy.bundle.written import Written
 from ..fold.plan import Options
+from ..signature import Input, Signature
 from . import options, output
+from .model_file import ModelFile
 
 Ssh = Annotated[
     str | None, typer.Option("--ssh", metavar="HOST", help="Run on this board, over ssh.")
@@ -36,8 +39,15 @@ class Trial:
     where: str
 
 
+def _place(target: Target, ssh: str | None) -> device.Device:
+    bundle.check_target(target)
+    if ssh is not None:
+        return device.board(ssh)
+    return device.Device("here") if cpu.runs_here(target) else device.emulator(target)
+
+
 def trial(
-    path: Path,
+    file: ModelFile,
     target: Target,
     ssh: str | None,
     shapes: Sequence[str] | None,
@@ -46,9 +56,8 @@ def trial(
     zero_variance: str,
     timed_runs: int = 0,
 ) -> Trial:
-    bundle.check_target(target)
-    place = device.emulator(target) if ssh is None else device.board(ssh)
-    compiler, program = toolchain.find(target), read_program(path)
+    place = _place(target, ssh)
+    compiler, program = toolchain.find(target), file.program()
     inputs, is_seeded = options.example_inputs(program.signature, shapes, files)
     if place.is_remote:
         device.check_board(place, target)
@@ -60,3 +69,28 @@ def trial(
     output.note(f"Running {place.where}")
     outputs, seconds = device.run(built, compiler, place, [*inputs.values()], timed_runs)
     return Trial(inputs, is_seeded, signature.outputs, outputs, seconds, built.threads, place.where)
+
+
+def trial_of(
+    written: Written,
+    file: ModelFile,
+    target: Target,
+    ssh: str | None,
+    shapes: Sequence[str] | None,
+    files: Sequence[str] | None,
+) -> Trial:
+    """The same for a bundle that was written before. Its header has lost the model's names."""
+    place, compiler, declared = _place(target, ssh), toolchain.find(target), file.signature()
+    ports = zip_longest(written.inputs, declared.inputs)
+    outputs = zip_longest(written.outputs, declared.outputs)
+    built = Signature(
+        tuple(Input((own or c).name, c.dtype, c.shape) for c, own in ports if c),
+        tuple(c.name if name is None else name for c, name in outputs if c),
+    )
+    file.check_is_source(written.library, built)
+    inputs, is_seeded = options.example_inputs(built, shapes, files)
+    if place.is_remote:
+        device.check_board(place, target)
+    output.note(f"Running {place.where}")
+    results, _ = device.run(written, compiler, place, [*inputs.values()])
+    return Trial(inputs, is_seeded, built.outputs, results, [], written.threads, place.where)

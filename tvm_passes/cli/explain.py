@@ -12,10 +12,11 @@ from ..onnx import batch_norm
 from ..onnx.known import Known
 from ..onnx.read import read, signature_of
 from . import options, output
+from .model_file import ModelFile
 
 
 def explain(
-    model: options.OnnxFile,
+    model: options.ModelPath,
     as_json: Annotated[bool, typer.Option("--json", help="Print the report as JSON.")] = False,
     input_shapes: options.InputShapes = None,
     inputs: options.InputFiles = None,
@@ -23,7 +24,7 @@ def explain(
     zero_variance: options.ZeroVariance = "keep",
 ) -> None:
     """Say where each BatchNorm goes, or why it stays. Nothing is compiled."""
-    settings, loaded = Options(zero_variance=zero_variance), read(model)
+    settings, loaded = Options(zero_variance=zero_variance), read(ModelFile(model).onnx)
     signature, _ = options.shaped(signature_of(loaded), input_shapes, inputs)
     report = batch_norm.explain(loaded, Known(loaded, signature), settings)
     if as_json:

@@ -2,22 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import os
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, TypeVar
 
 import numpy as np
 import typer
 
-from ..build import read_program
 from ..compare.accuracy import seeded
-from ..errors import Error, reported_as
+from ..errors import Error
+from ..files import check_writable
 from ..model import Model, compile_program, load
 from ..signature import Signature
+from . import arrays
+from .model_file import ModelFile
 from .output import working
 
-OnnxFile = Annotated[Path, typer.Argument(metavar="MODEL", help="An ONNX file.")]
+T = TypeVar("T")
+ModelPath = Annotated[Path, typer.Argument(metavar="MODEL", help="An ONNX or a .pt2 file.")]
 TargetName = Annotated[
     str, typer.Option("--target", help="A name from `tvm-passes targets`, or a profile's path.")
 ]
@@ -27,7 +32,9 @@ InputShapes = Annotated[
 ]
 InputFiles = Annotated[
     list[str] | None,
-    typer.Option("--input", metavar="[NAME=]FILE.npy", help="An input's values."),
+    typer.Option(
+        "--input", metavar="[NAME=]FILE", help="An input's values (.npy), or several (.npz)."
+    ),
 ]
 Threads = Annotated[
     int | None, typer.Option("--threads", min=1, help="By default, every core that it may use.")
@@ -38,20 +45,30 @@ ZeroVariance = Annotated[
 ]
 
 
-def _by_name(flag: str, texts: Sequence[str] | None, signature: Signature) -> dict[str, str]:
-    """Split each `NAME=VALUE`. Both parts may hold an `=`, so the model's names decide where."""
-    names, values = [port.name for port in signature.inputs], {}
+def _split(flag: str, text: str, names: Sequence[str]) -> tuple[Sequence[str], str]:
+    """The inputs that `[NAME=]VALUE` is for, and the value. Both parts may hold an `=`, so the
+    model's names decide where."""
+    if matches := [name for name in names if text.startswith(f"{name}=")]:
+        name = max(matches, key=len)
+        return [name], text.removeprefix(f"{name}=")
+    is_for_all = len(names) == 1 or (flag == "--input" and arrays.is_archive(text))
+    if is_for_all and ("=" not in text or Path(text).exists()):
+        return names, text
+    raise Error(f"{flag} {text} names no input; the model's inputs are {names}")
+
+
+def _by_name(
+    flag: str,
+    texts: Sequence[str] | None,
+    signature: Signature,
+    read: Callable[[str, Sequence[str]], dict[str, T]],
+) -> dict[str, T]:
+    values: dict[str, T] = {}
     for text in texts or ():
-        if matches := [name for name in names if text.startswith(f"{name}=")]:
-            name = max(matches, key=len)
-            text = text.removeprefix(f"{name}=")
-        elif len(names) == 1 and ("=" not in text or Path(text).exists()):
-            name = names[0]
-        else:
-            raise Error(f"{flag} {text} names no input; the model's inputs are {names}")
-        if name in values:
-            raise Error(f"{flag} is given twice for {name!r}")
-        values[name] = text
+        names, value = _split(flag, text, [port.name for port in signature.inputs])
+        if twice := values.keys() & (new := read(value, names)):
+            raise Error(f"{flag} is given twice for {min(twice)!r}")
+        values |= new
     return values
 
 
@@ -63,22 +80,20 @@ def _shape(text: str) -> tuple[int, ...]:
         raise Error(f"--input-shape takes sizes such as 1,3,224,224, not {text!r}") from None
 
 
-def _array(path: str) -> np.ndarray:
-    with (
-        reported_as(f"cannot read {path} as a .npy file"),
-        Path(path).expanduser().open("rb") as file,
-    ):
-        return np.lib.format.read_array(file)
+def check_output(out: Path, model: Path, files: Sequence[str] | None, *others: str) -> None:
+    """That `out` can be written, and is none of the files that the command reads."""
+    # The inputs' names are not known yet, so a path may begin after any `=`.
+    texts = [t.split("=", k)[-1] for t in files or () for k in range(t.count("=") + 1)]
+    named = (Path(os.path.expanduser(text)) for text in (*texts, *others))
+    check_writable(out, chain(named, ModelFile(model).files()))
 
 
 def shaped(
     signature: Signature, shapes: Sequence[str] | None, files: Sequence[str] | None
 ) -> tuple[Signature, dict[str, np.ndarray]]:
     """`signature` with the shapes that the options give it, and the arrays in `files`."""
-    given = {name: _array(path) for name, path in _by_name("--input", files, signature).items()}
-    sizes = {
-        name: _shape(text) for name, text in _by_name("--input-shape", shapes, signature).items()
-    }
+    given = _by_name("--input", files, signature, arrays.read)
+    sizes = _by_name("--input-shape", shapes, signature, lambda t, names: {names[0]: _shape(t)})
     return signature.with_shapes(sizes).with_shapes({k: x.shape for k, x in given.items()}), given
 
 
@@ -97,9 +112,9 @@ def example_inputs(
 
 @dataclass(frozen=True)
 class Job:
-    """A compiled ONNX file and the inputs to try it on."""
+    """A compiled model and the inputs to try it on."""
 
-    path: Path
+    file: ModelFile
     model: Model
     inputs: dict[str, np.ndarray]
     is_seeded: bool
@@ -118,12 +133,12 @@ def prepare(
     zero_variance: str = "keep",
     target: str = "host",
 ) -> Job:
-    program = read_program(path)
+    program = (file := ModelFile(path)).program()
     inputs, is_seeded = example_inputs(program.signature, shapes, files)
     with working("Compiling", "Compiled"):
         sizes = {name: x.shape for name, x in inputs.items()}
         model = compile_program(program, target, sizes, threads, zero_variance)
-    return Job(path, model, inputs, is_seeded, threads)
+    return Job(file, model, inputs, is_seeded, threads)
 
 
 def reopen(
@@ -132,4 +147,4 @@ def reopen(
     """The same for a library that was saved."""
     model = load(path, threads)
     inputs, is_seeded = example_inputs(model._signature, shapes, files)
-    return Job(path, model, inputs, is_seeded, threads)
+    return Job(ModelFile(path), model, inputs, is_seeded, threads)

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import sys
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext, redirect_stdout
 from functools import partial
+from pathlib import Path
 
 from rich import box
 from rich.console import Console
 from rich.progress import Progress
 from rich.table import Column, Table
 
+from ..files import is_stdout, is_stream
 from ..fold.report import Report
 
 _console = partial(Console, markup=False, emoji=False, highlight=False)
@@ -21,6 +24,21 @@ _out, _err = _console(), _console(stderr=True)
 
 def printable(text: str) -> str:
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+
+
+@contextmanager
+def beside(destination: Path) -> Iterator[None]:
+    """If a command's file goes to stdout, what it has to say goes to stderr."""
+    with redirect_stdout(sys.stderr) if is_stdout(destination) else nullcontext():
+        yield
+
+
+def size(count: int) -> str:
+    return f"{count / 1e6:.1f} MB" if count >= 1e6 else f"{count / 1e3:.0f} kB"
+
+
+def wrote(path: Path) -> None:
+    say(f"Wrote {path}" if is_stream(path) else f"Wrote {path} ({size(path.stat().st_size)})")
 
 
 def say(text: str) -> None:
@@ -40,12 +58,13 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
 
 
 @contextmanager
-def working(what: str, done: str) -> Iterator[None]:
+def working(what: str, done: str | None = None) -> Iterator[None]:
     """A spinner on a terminal, and then a line anywhere. Failing leaves stderr to the error."""
     start = time.perf_counter()
     with _err.status(what):
         yield
-    note(f"{done} in {time.perf_counter() - start:.1f} s")
+    if done:
+        note(f"{done} in {time.perf_counter() - start:.1f} s")
 
 
 def rounds(numbers: range) -> Iterator[int]:

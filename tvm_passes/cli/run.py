@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 import zipfile
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Annotated
 
 import numpy as np
 import typer
 
-from ..files import check_writable, replacing
+from ..files import replacing
 from . import options, output
 
 
 def run(
     model: Annotated[
-        Path, typer.Argument(metavar="MODEL", help="An ONNX file, or a library from `compile`.")
+        Path, typer.Argument(metavar="MODEL", help="An ONNX or a .pt2 file, or a library.")
     ],
     out: Annotated[
         Path | None, typer.Option("-o", "--output", metavar="OUT.npz", help="Save the outputs.")
@@ -27,7 +28,7 @@ def run(
 ) -> None:
     """Run a model once and describe its outputs. An input that is not given is seeded noise."""
     if out:
-        check_writable(out)
+        options.check_output(out, model, inputs)
     if model.suffix == ".so":
         job = options.reopen(model, input_shapes, inputs, threads)
     else:
@@ -35,6 +36,14 @@ def run(
     results = dict(zip(job.outputs, job.model.run(job.inputs), strict=True))
     if job.is_seeded:
         output.note("Inputs that were not given with --input are seeded noise")
+    with output.beside(out) if out else nullcontext():
+        _describe(results)
+        if out:
+            _save(results, out)
+            output.say(f"Wrote {out}")
+
+
+def _describe(results: dict[str, np.ndarray]) -> None:
     output.table(
         ("Output", "Type", "Shape", "Least", "Greatest"),
         (
@@ -47,10 +56,11 @@ def run(
             for name, y in results.items()
         ),
     )
-    if out:
-        # `np.savez` would take an output named "file" for its own argument.
-        with replacing(out) as draft, zipfile.ZipFile(draft, "w") as archive:
-            for name, y in results.items():
-                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                    np.save(member, y)
-        output.say(f"Wrote {out}")
+
+
+def _save(results: dict[str, np.ndarray], out: Path) -> None:
+    """`np.savez` would take an output named "file" for its own argument."""
+    with replacing(out) as draft, zipfile.ZipFile(draft, "w") as archive:
+        for name, y in results.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.save(member, y)

@@ -2,62 +2,107 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Annotated
 
 import numpy as np
 import typer
 
-from ..compare import peers
 from ..compare.accuracy import compare
 from ..deploy import profile
+from ..deploy.bundle.written import Written
 from ..errors import Error
+from ..model import load
 from ..threads import thread_count
 from . import elsewhere, options, output
+from .model_file import ModelFile
+
+Library = Annotated[
+    Path | None,
+    typer.Option(metavar="LIB.so", help="Check this library from `compile`, not a new build."),
+]
+Tolerance = Annotated[
+    float | None, typer.Option(metavar="X", help="The error allowed, in place of the default.")
+]
 
 
 def verify(
-    model: options.OnnxFile,
+    model: options.ModelPath,
     target: options.TargetName = "host",
     inputs: options.InputFiles = None,
     input_shapes: options.InputShapes = None,
     threads: options.Threads = None,
     zero_variance: options.ZeroVariance = "keep",
     ssh: elsewhere.Ssh = None,
+    library: Library = None,
+    tolerance: Tolerance = None,
 ) -> None:
-    """Compare each output with ONNX Runtime's, emulated if need be. Exits 1 if one differs."""
-    if elsewhere.is_needed(resolved := profile.resolve(target), ssh):
-        ran = elsewhere.trial(model, resolved, ssh, input_shapes, inputs, threads, zero_variance)
-        output.say(f"Ran the C bundle {ran.where}")
-        _judge(model, ran, ran.names, ran.outputs)
+    """Compare each output with ONNX Runtime's or PyTorch's. Exits 1 if one differs."""
+    if tolerance is not None and not 0 <= tolerance < math.inf:
+        raise Error(f"--tolerance takes a finite number from 0 up, not {tolerance}")
+    file, resolved = ModelFile(model), profile.resolve(target)
+    library = library and library.expanduser()
+    if library and (written := Written.of(library, thread_count(threads))):
+        ran = elsewhere.trial_of(written, file, resolved, ssh, input_shapes, inputs)
+    elif library:
+        if ssh is not None:
+            raise Error(f"--ssh runs C bundles, and {library} is not a bundle's, beside its header")
+        return check(_saved(file, library, input_shapes, inputs, threads), tolerance)
+    elif elsewhere.is_needed(resolved, ssh):
+        ran = elsewhere.trial(file, resolved, ssh, input_shapes, inputs, threads, zero_variance)
     else:
-        check(options.prepare(model, input_shapes, inputs, threads, zero_variance, target))
+        job = options.prepare(model, input_shapes, inputs, threads, zero_variance, target)
+        return check(job, tolerance)
+    output.say(f"Ran the C bundle {ran.where}")
+    _judge(file, ran, ran.names, ran.outputs, tolerance)
 
 
-def check(job: options.Job) -> None:
-    _judge(job.path, job, job.outputs, job.model.run(job.inputs))
+def _saved(
+    file: ModelFile,
+    library: Path,
+    shapes: Sequence[str] | None,
+    files: Sequence[str] | None,
+    threads: int | None,
+) -> options.Job:
+    model = load(library, threads)
+    file.check_is_source(library, model._signature)
+    return options.Job(
+        file, model, *options.example_inputs(model._signature, shapes, files), threads
+    )
+
+
+def check(job: options.Job, tolerance: float | None = None) -> None:
+    _judge(job.file, job, job.outputs, job.model.run(job.inputs), tolerance)
 
 
 def _judge(
-    path: Path, job: options.Job | elsewhere.Trial, names: Sequence[str], ours: Sequence[np.ndarray]
+    file: ModelFile,
+    job: options.Job | elsewhere.Trial,
+    names: Sequence[str],
+    ours: Sequence[np.ndarray],
+    tolerance: float | None,
 ) -> None:
-    reference, unoptimised = (
-        peers.onnx_runtime(path, thread_count(job.threads), optimised)(job.inputs)
-        for optimised in (True, False)
-    )
-    comparisons = compare(names, ours, reference, unoptimised)
+    reference = file.reference(job.threads)
+    wanted, unoptimised = (reference.engine(optimised)(job.inputs) for optimised in (True, False))
+    comparisons = compare(names, ours, wanted, unoptimised, reference.narrow_dtypes, tolerance)
     output.table(
         ("Output", "Error / largest", "Allowed", "Verdict"),
-        ((c.name, f"{c.error:.1e}", f"{c.tolerance:.0e}", c.verdict) for c in comparisons),
+        ((c.name, f"{c.error:.1e}", _shortest(c.tolerance), c.verdict) for c in comparisons),
     )
     if any(c.verdict == "differs" for c in comparisons):
-        output.say("The results differ from ONNX Runtime's.")
+        output.say(f"The results differ from {reference.results}.")
         raise typer.Exit(1)
     if unclear := [c for c in comparisons if c.verdict == "cannot tell"]:
         cause = "noise can saturate a trained model, so pass real" if job.is_seeded else "try other"
         raise Error(
-            f"cannot tell: on these inputs ONNX Runtime's {unclear[0].name!r} is not finite or "
+            f"cannot tell: on these inputs {reference.name}'s {unclear[0].name!r} is not finite or "
             f"disagrees with its own unoptimised run (by {unclear[0].noise:.1e}); "
             f"{cause} inputs with --input NAME=FILE.npy"
         )
-    output.say("The results match ONNX Runtime's.")
+    output.say(f"The results match {reference.results}.")
+
+
+def _shortest(number: float) -> str:
+    return np.format_float_scientific(number, trim="-")

@@ -1,9 +1,9 @@
-"""Whether our outputs agree with ONNX Runtime's."""
+"""Whether our outputs agree with a reference's."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -11,7 +11,7 @@ import numpy as np
 
 from ..signature import Input
 
-_TOLERANCES = {"float16": 1e-2, "float32": 1e-4, "float64": 1e-9}
+_TOLERANCES = {"bfloat16": 8e-2, "float16": 1e-2, "float32": 1e-4, "float64": 1e-9}
 _CHAOS = 10
 """An error within this factor of the reference's own unsteadiness proves nothing."""
 
@@ -24,7 +24,7 @@ class Comparison:
     error: float
     tolerance: float
     noise: float
-    """ONNX Runtime's error against its own unoptimised run. Infinite if nothing is finite."""
+    """The reference's error against its own unoptimised run. Infinite if nothing is finite."""
 
     @property
     def verdict(self) -> Verdict:
@@ -48,18 +48,30 @@ def relative_error(got: np.ndarray, want: np.ndarray) -> float:
     return float(max(error, np.finfo(np.float64).tiny))
 
 
+def widened(x: np.ndarray) -> np.ndarray:
+    return x.astype("float32") if x.dtype.name.endswith("float16") else x
+
+
 def compare(
     names: Sequence[str],
     ours: Sequence[np.ndarray],
     reference: Sequence[np.ndarray],
     unoptimised: Sequence[np.ndarray],
+    narrow_dtypes: Collection[str] = (),
+    tolerance: float | None = None,
 ) -> list[Comparison]:
+    """The model computes in `narrow_dtypes` where the reference has float32, so that no output of
+    floats is held to more than their precision."""
     comparisons = []
     for name, got, want, plain in zip(names, ours, reference, unoptimised, strict=True):
         saturated = want.size and not np.isfinite(want).any()
         noise = math.inf if saturated else relative_error(plain, want)
-        tolerance = _TOLERANCES.get(want.dtype.name, 0.0)
-        comparisons.append(Comparison(name, relative_error(got, want), tolerance, noise))
+        dtypes = (got.dtype.name, *narrow_dtypes) if got.dtype.name in _TOLERANCES else ()
+        limit = max(map(_TOLERANCES.__getitem__, dtypes), default=0.0)
+        error = relative_error(widened(got) if narrow_dtypes else got, want)
+        comparisons.append(
+            Comparison(name, error, limit if tolerance is None else tolerance, noise)
+        )
     return comparisons
 
 

@@ -4,10 +4,8 @@ from __future__ import annotations
 
 import ctypes
 import os
-import shutil
 import subprocess
 import sys
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib import metadata
@@ -15,8 +13,11 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 
 from ..errors import Error, reported_as
+from ..files import temporary_folder
+from ..onnx.read import read
 from .peers import Engine, Inputs
 
 NCNN = "ncnn"
@@ -27,7 +28,8 @@ _MNN_CONVERT = "import sys, _tools; _tools.mnnconvert(sys.argv)"
 
 def _convert(peer: str, model: Path, folder: Path, command: list[str], result: str) -> str:
     """In a process of its own, since converters print much, and may crash."""
-    shutil.copyfile(model, folder / "model.onnx")
+    # The copy holds its weights: MNN would go on without a file of them that it cannot find.
+    onnx.save(ir.to_proto(read(model)), folder / "model.onnx")
     done = subprocess.run(command, cwd=folder, capture_output=True)
     if done.returncode or not (folder / result).exists():
         raise Error(f"{peer} cannot convert the model")
@@ -58,18 +60,18 @@ def ncnn(model: Path, threads: int, example: Inputs) -> Engine:
     _require_float32(NCNN, example)
     if any(x.shape[:1] != (1,) or not 2 <= x.ndim <= 5 for x in example.values()):
         raise Error(f"{NCNN} is timed only on a batch of one")
-    with reported_as(f"{NCNN} cannot load the model"), tempfile.TemporaryDirectory() as folder:
+    with reported_as(f"{NCNN} cannot load the model"), temporary_folder() as folder:
         import ncnn
 
         pnnx = str(metadata.distribution("pnnx").locate_file("pnnx/pnnx"))
         shapes = ",".join(str(list(x.shape)).replace(" ", "") for x in example.values())
         command = [pnnx, "model.onnx", f"inputshape={shapes}", "fp16=0"]
-        layers = _convert(NCNN, model, Path(folder), command, "model.ncnn.param")
+        layers = _convert(NCNN, model, folder, command, "model.ncnn.param")
         net = ncnn.Net()
         net.opt.num_threads = threads
         net.opt.use_fp16_packed = net.opt.use_fp16_storage = net.opt.use_fp16_arithmetic = False
         net.opt.use_bf16_storage = False
-        if net.load_param(layers) or net.load_model(str(Path(folder, "model.ncnn.bin"))):
+        if net.load_param(layers) or net.load_model(str(folder / "model.ncnn.bin")):
             raise Error(f"{NCNN} cannot load the model")
     outputs = [f"out{i}" for i in range(len(net.output_names()))]
 
@@ -85,13 +87,13 @@ def ncnn(model: Path, threads: int, example: Inputs) -> Engine:
 def mnn(model: Path, threads: int, example: Inputs) -> Engine:
     _require_float32(MNN, example)
     problem = f"{MNN} cannot load the model"
-    with reported_as(problem), _without_stdout(), tempfile.TemporaryDirectory() as folder:
+    with reported_as(problem), _without_stdout(), temporary_folder() as folder:
         import MNN as mnn
 
         outputs = [value.name for value in onnx.load(model, load_external_data=False).graph.output]
         flags = ["-f", "ONNX", "--modelFile", "model.onnx", "--MNNModel", "model.mnn"]
         command = [sys.executable, "-c", _MNN_CONVERT, *flags]
-        path = _convert(MNN, model, Path(folder), command, "model.mnn")
+        path = _convert(MNN, model, folder, command, "model.mnn")
         settings = {"backend": 0, "precision": "high", "numThread": threads}
         runtime = mnn.nn.create_runtime_manager((settings,))
         net = mnn.nn.load_module_from_file(

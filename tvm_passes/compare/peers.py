@@ -15,6 +15,7 @@ Engine = Callable[[Inputs], list[np.ndarray]]
 
 ONNX_RUNTIME = "ONNX Runtime"
 OPENVINO = "OpenVINO"
+PYTORCH = "PyTorch"
 
 
 def onnx_session(model: Path | bytes, threads: int, optimised: bool = True) -> Any:

@@ -6,7 +6,6 @@ import io
 import shlex
 import shutil
 import tarfile
-import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,9 +14,11 @@ import numpy as np
 from tvm.target import Target
 
 from ..errors import Error, reported_as
+from ..files import temporary_folder
 from ..kernels.machine import notes
 from . import cpu
 from .bundle import Bundle
+from .bundle.written import Written
 from .toolchain import Toolchain, debian_triple
 from .tools import call
 
@@ -72,29 +73,27 @@ def check_board(device: Device, target: Target) -> None:
 
 
 def run(
-    bundle: Bundle,
+    bundle: Bundle | Written,
     toolchain: Toolchain,
     device: Device,
     inputs: Sequence[np.ndarray],
     timed_runs: int = 0,
 ) -> tuple[list[np.ndarray], list[float]]:
     """The outputs, and the seconds of each timed run."""
-    # A gcc's own glibc may be newer than the one there.
-    program = bundle.example(toolchain, static=not (toolchain.is_zig and device.has_glibc))
     given = {f"input{i}": x.tobytes() for i, x in enumerate(inputs)}
     wanted = [f"output{i}" for i in range(len(bundle.outputs))]
     command = ["./example", "-n", str(timed_runs), *given, *wanted]
     if not device.is_remote:
         command[1:1] = "-t", str(bundle.threads)
     what = f"the model failed to run {device.where}"
-    with reported_as(what), tempfile.TemporaryDirectory(prefix="tvm-passes-") as name:
-        shutil.move(program, folder := Path(name))
+    with reported_as(what), temporary_folder() as folder:
+        bundle.put_example(folder, toolchain, device.has_glibc)
         for file, content in given.items():
             (folder / file).write_bytes(content)
         if device.is_remote:
             results = _remotely(what, device, folder, command, wanted)
         else:
-            results = {"printed": call(what, [*device.prefix, *command], cwd=folder)}
+            results = {"printed": call(what, [*device.prefix, *command], folder)}
             results |= {file: (folder / file).read_bytes() for file in wanted}
         outputs = [
             np.frombuffer(results[file], port.dtype).reshape(port.shape)

@@ -6,22 +6,13 @@ import io
 import os
 import shutil
 import struct
-from collections.abc import Iterator
 from pathlib import Path
 
 import tvm
 from tvm.target import Target
 
 from ..errors import Error
-from . import tools
-
-_BLOB = """\
-.section .rodata
-.balign 64
-.global __tvm_ffi__library_bin
-__tvm_ffi__library_bin: .incbin "imports.bin"
-.section .note.GNU-stack, "", %progbits
-"""
+from . import objects, tools
 
 
 def architecture(target: Target) -> str:
@@ -52,7 +43,7 @@ def machine_code(source: bytes, arch: str, folder: Path) -> bytes:
     """With PTX too, which the driver of a later GPU can compile."""
     (folder / "kernels.cu").write_bytes(source)
     command = "nvcc", "--fatbin", "-O3", f"-arch={arch}", "kernels.cu"
-    tools.call(f"nvcc cannot compile the kernels for {arch}", command, cwd=folder)
+    tools.call(f"nvcc cannot compile the kernels for {arch}", command, folder)
     return (folder / "kernels.fatbin").read_bytes()
 
 
@@ -60,21 +51,15 @@ def _sized(content: bytes) -> bytes:
     return struct.pack("<Q", len(content)) + content
 
 
-def _sources(module: tvm.runtime.Module) -> Iterator[bytes]:
-    if module.kind == "cuda":
-        yield module.inspect_source("cuda").encode()
-    for imported in module.imports:
-        yield from _sources(imported)
-
-
-def pack_imports(module: tvm.runtime.Module, arch: str, folder: Path) -> str:
-    """What TVM links into a library, with machine code where it would leave CUDA source.
+def with_machine_code(module: tvm.runtime.Module, arch: str, folder: Path) -> bytes:
+    """`module` serialized, with machine code where TVM would leave CUDA source.
 
     It compiles only on a machine with a driver. Its format is two lists of numbers and then each
     module's kind and bytes. A CUDA module's bytes begin with its format and end with its code.
     """
-    pack = tvm.get_global_func("runtime.ModulePackImportsToTensor")
-    stream, sources = io.BytesIO(pack(module).numpy()[8:].tobytes()), list(_sources(module))
+    stream = io.BytesIO(objects.serialized(module)[8:])
+    kernels = (part for part in objects.modules_in(module) if part.kind == "cuda")
+    sources = [part.inspect_source("cuda").encode() for part in kernels]
 
     def read(size: int = 1) -> bytes:
         header = stream.read(8)
@@ -88,6 +73,4 @@ def pack_imports(module: tvm.runtime.Module, arch: str, folder: Path) -> str:
             code = machine_code(source, arch, folder)
             functions = content[len(cuda) : -len(_sized(source))]
             parts[-1] = _sized(_sized(b"cubin") + functions + _sized(code))
-    (folder / "imports.bin").write_bytes(_sized(b"".join(parts)))
-    (folder / "imports.s").write_text(_BLOB)
-    return str(folder / "imports.s")
+    return _sized(b"".join(parts))

@@ -10,8 +10,6 @@ import json
 import re
 import shutil
 import struct
-import tempfile
-from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
@@ -20,10 +18,10 @@ from tvm import relax
 from tvm.target import Target
 
 from ..errors import Error, reported_as
-from ..files import replacing
+from ..files import is_stream, replacing, temporary_folder
 from ..fold.report import Report, report_from_dict
 from ..signature import Input, Signature
-from . import cpu, gpu, toolchain
+from . import cpu, gpu, objects, toolchain
 
 FORMAT = 1
 MANIFEST_FUNCTION = "tvm_passes_manifest"
@@ -82,23 +80,19 @@ class Unlinked(relax.VMExecutable):
 
     def link(self, path: Path) -> None:
         compiler = linker(self.target)
-        with tempfile.TemporaryDirectory(prefix="tvm-passes-") as folder:
-
-            def link(output: str, objects: list[str], options: Sequence[str] = ()) -> None:
-                flags = "-shared", "-fPIC", *options
-                compiler.cc(Path(folder), *flags, "-o", output, *objects, "-lm")
-
-            # With no kernel to take it from, TVM asks the linker for the triple.
-            link.get_target_triple = lambda: cpu.triple(self.target)  # type: ignore[attr-defined]
-            packing = {}
+        with temporary_folder() as folder:
+            rest: bytes | memoryview
             if (arch := gpu.architecture(self.target)) and shutil.which("nvcc"):
-                packing["fpack_imports"] = lambda m, *_: gpu.pack_imports(m, arch, Path(folder))
-            self.export_library(str(path), fcompile=link, workspace_dir=folder, **packing)
+                rest = gpu.with_machine_code(self.mod, arch, folder)
+            else:
+                rest = objects.serialized(self.mod)
+            parts = objects.write_objects(self.mod, rest, folder)
+            compiler.cc(folder, "-shared", "-fPIC", "-o", path.absolute(), *parts, "-lm")
 
 
 def write(content: Unlinked | bytes, path: Path) -> None:
     """Link an executable, or copy a library that was loaded."""
-    if path.suffix != ".so":
+    if path.suffix != ".so" and not is_stream(path):
         raise Error(f"a library's name must end in .so, unlike {path}")
     with replacing(path) as draft:
         if isinstance(content, bytes):
@@ -114,10 +108,9 @@ def read(path: Path) -> tuple[bytes, Manifest, tvm.runtime.Module]:
         manifest = _manifest(content, path)
         manifest.device()
         # The system's loader hands back the old library if a path is loaded a second time.
-        with tempfile.NamedTemporaryFile(prefix="tvm-passes-", suffix=".so") as copy:
-            copy.write(content)
-            copy.flush()
-            return content, manifest, tvm.runtime.load_module(copy.name)
+        with temporary_folder() as folder:
+            (copy := folder / "model.so").write_bytes(content)
+            return content, manifest, tvm.runtime.load_module(str(copy))
 
 
 def _check_whole(content: bytes, path: Path) -> None:

@@ -60,9 +60,7 @@ class Toolchain:
         self._call(folder, [*ar, "rcs", library, *objects])
 
     def _call(self, folder: Path, command: list[str | Path]) -> bytes:
-        # Zig would keep a copy of every model's weights in the user's own cache.
-        env = os.environ | {"ZIG_LOCAL_CACHE_DIR": str(folder / "zig-cache")}
-        return call(f"{self.name} failed", command, cwd=folder, env=env)
+        return call(f"{self.name} failed", command, folder)
 
 
 def debian_triple(triple: str) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import subprocess
 import textwrap
 from collections.abc import Sequence
@@ -13,8 +14,16 @@ from ..errors import Error, reported_as
 Command = Sequence[str | Path]
 
 
-def call(what: str, command: Command, **options: Any) -> bytes:
-    """What `command` prints. A failure is one line: `what`, and the command's own complaint."""
+def call(what: str, command: Command, folder: Path | None = None, **options: Any) -> bytes:
+    """What `command` prints. A failure is one line: `what`, and the command's own complaint.
+
+    It runs in `folder`, a temporary one, and keeps its own temporary files there, so that none is
+    left if it is interrupted.
+    """
+    if folder:
+        # Zig would keep a copy of every model's weights in the user's own cache.
+        own = {"TMPDIR": str(folder), "ZIG_LOCAL_CACHE_DIR": str(folder / "zig-cache")}
+        options |= {"cwd": folder, "env": os.environ | own}
     with reported_as(f"{what}: {command[0]}"):
         if "input" not in options:
             options.setdefault("stdin", subprocess.DEVNULL)

@@ -54,6 +54,8 @@ class Linear(Node):
 
     weights: Weights | None
     """None if they arrive at run time."""
+    quantized: bool = False
+    """Whether they are None because they are stored as whole numbers, which must not change."""
     biased: bool = False
     """If it is not, a constant that is added to it is its bias."""
     padded: bool = False
@@ -127,7 +129,7 @@ class Graph:
         """The node for a mean or a maximum over whole axes."""
         if (shape := source.value.shape) is None:
             return Node(value, "pool", (source,), obstacle="has an unknown rank")
-        axes = {axis % len(shape) for axis in axes}
+        axes = {axis % len(shape) for axis in axes if shape}
         if keepdims:
             return pool(value, source, axes, is_max)
         ones = tuple(1 if axis in axes else size for axis, size in enumerate(shape))

@@ -99,7 +99,8 @@ class Move:
         if type(node) in RULES:
             return False
         if isinstance(node, Linear):
-            raise Declined(f"the weights of {node} are not constants")
+            why = "quantized" if node.quantized else "not constants"
+            raise Declined(f"the weights of {node} are {why}")
         raise Declined(f"{node} {node.obstacle}")
 
     def _check_takes_input(self, node: Node, affine: Affine) -> None:

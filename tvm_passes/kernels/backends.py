@@ -16,6 +16,7 @@ from .cuda import generic as cuda_generic
 from .kernel import Kernel
 from .machine import Machine
 from .pair import Pair
+from .recurrent import Recurrent, recurrence
 
 KINDS = ("llvm", "cuda")
 
@@ -29,6 +30,9 @@ class Cpu:
 
     def joint_kernel(self, spec: Pair) -> Kernel | None:
         return cpu.joint_kernel(spec, self.machine)
+
+    def recurrence(self, spec: Recurrent) -> PrimFunc:
+        return recurrence(spec)
 
     def fallback(self, func: PrimFunc) -> PrimFunc:
         """Schedule any other function."""
@@ -58,6 +62,9 @@ class Cuda:
 
     def joint_kernel(self, spec: Pair) -> None:
         return None
+
+    def recurrence(self, spec: Recurrent) -> PrimFunc:
+        return recurrence(spec, self.gpu)
 
     def fallback(self, func: PrimFunc) -> PrimFunc:
         return cuda_generic.schedule(func, self.gpu)

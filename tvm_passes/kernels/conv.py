@@ -24,6 +24,8 @@ class Conv:
     window: Window
     epilogue: Formula
     constant_weights: bool = True
+    direct_sums: bool = False
+    """Whether each output must be the sum of its own products, which rules out Winograd's."""
 
     @property
     def shape(self) -> Shape:

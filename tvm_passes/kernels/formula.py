@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from tvm import te
@@ -11,15 +12,16 @@ from tvm import te
 from .._tvm import Expr, tir
 from . import functions as fn
 from .array import Array, Point, working_dtype
+from .floats import difference, hidden_zero
 
 OPERATORS: dict[str, Callable[..., Expr]] = {
     "add": lambda a, b: a + b,
-    "subtract": lambda a, b: a - b,
+    "subtract": difference,
     "multiply": lambda a, b: a * b,
     "divide": lambda a, b: a / b,
     "maximum": fn.maximum,
     "minimum": fn.minimum,
-    "power": tir.power,
+    "power": lambda a, b: fn.let(b, lambda exponent: tir.power(a, exponent)),
     "negative": lambda x: -x,
     "square": lambda x: x * x,
     "abs": tir.abs,
@@ -54,6 +56,11 @@ class Step:
     args: tuple[int, ...] = ()
     """Earlier steps."""
     value: float = 0
+    sign: float = field(init=False, repr=False)
+    """Specs are the keys of the kernel cache, and in Python 0.0 equals -0.0."""
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "sign", math.copysign(1, self.value))
 
 
 @dataclass(frozen=True)
@@ -89,7 +96,7 @@ class Formula:
         for number, step in enumerate(self.steps):
             dtype, args = working_dtype(step.dtype), [values[arg] for arg in step.args]
             if step.op == "constant":
-                values.append(tir.const(step.value, dtype))
+                values.append((tir.const if step.value else hidden_zero)(step.value, dtype))
                 continue
             if step.op == "operand":
                 value = self.operands[int(step.value)].read(tensors[int(step.value)], point)

@@ -7,7 +7,7 @@ polynomials here instead, good to a few units in the last place. Other dtypes us
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -84,6 +84,12 @@ def let(value: Expr, body: Callable[[Expr], Expr]) -> Expr:
     """`body(value)`, for a body that mentions its argument more than once."""
     name = tir.Var("t", dtype_of(value))
     return tir.Let(name, value, body(name))
+
+
+def lets(values: Sequence[Expr], body: Callable[..., Expr]) -> Expr:
+    if not values:
+        return body()
+    return let(values[0], lambda first: lets(values[1:], lambda *rest: body(first, *rest)))
 
 
 def _polynomial(coefficients: list[float], value: Expr) -> Expr:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from tvm import te
 
@@ -24,6 +24,11 @@ class Pad:
     mode: str = "constant"
     """Or "edge", "reflect" or "wrap", as in ONNX."""
     fill: float = 0
+    sign: float = field(init=False, repr=False)
+    """Specs are the keys of the kernel cache, and in Python 0.0 equals -0.0."""
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "sign", math.copysign(1, self.fill))
 
     def size(self, axis: int, size: int) -> int:
         return size + sum(self.widths[axis])

@@ -8,6 +8,7 @@ from contextlib import suppress
 from .._tvm import (
     Block,
     BlockNode,
+    Expr,
     Load,
     PrimFunc,
     Schedule,
@@ -30,7 +31,7 @@ def stages(s: Schedule) -> list[Block]:
         for block in blocks
         if s.get(block).iter_vars
         and len(s.get_loops(block)) == len(s.get(block).iter_vars)
-        and all(isinstance(s.get(loop).extent, tir.IntImm) for loop in s.get_loops(block))
+        and all(_is_positive(s.get(loop).extent) for loop in s.get_loops(block))
     ]
 
 
@@ -54,6 +55,23 @@ def inline_cheap(s: Schedule) -> None:
         if _is_worth_inlining(s, block):
             with suppress(ScheduleError):
                 s.compute_inline(block)
+
+
+def start_outside_loops(s: Schedule) -> None:
+    """TVM sets a reduction's start in its first iteration, which a symbolic loop may not have."""
+    for block in s.get_child_blocks(get_block(s, "root")):
+        axes = [axis for axis in s.get(block).iter_vars if axis.iter_type == tir.IterVar.CommReduce]
+        if s.get(block).init is not None and not all(_is_positive(a.dom.extent) for a in axes):
+            s.decompose_reduction(block, s.get_loops(block)[-len(axes)])
+
+
+def without_scope_marks(func: PrimFunc) -> PrimFunc:
+    """TVM's scatters carry a mark that its own code generator warns about."""
+    return map_nodes(func, tir.AttrStmt, lambda m: m.body if m.attr_key == "pragma_scope" else m)
+
+
+def _is_positive(extent: Expr) -> bool:
+    return isinstance(extent, tir.IntImm) and extent.value > 0
 
 
 def from_infinity(block: BlockNode) -> BlockNode:

@@ -1,12 +1,16 @@
 """Winograd's convolution, axis by axis: `y = A ((G w) * (B d))` for each patch `d` of the input.
 
-The filter and the patch are polynomials, sampled at 0, at pairs of points `±p` and at infinity.
+The filter and the patch are polynomials, sampled at 0, at ±1, at further points and at infinity.
+
+A flat patch must give a flat result, since an instance norm would magnify any ripple. Every row of
+`B` but that for 1 is applied to differences of the patch's values, and so gives exactly 0. What is
+left is one product, which `A` hands unchanged to each output.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, reduce
 
@@ -15,10 +19,12 @@ import numpy as np
 from .._tvm import Expr
 from .code import Code
 
-_PAIRS = {4: (1.0,), 6: (5 / 8, 3 / 2), 8: (9 / 16, 1.0, 7 / 4)}
-"""By the cells of a patch. These lose less precision than the usual 1, 2 and 1/2."""
-MOST_ROUNDING = 11
-"""How many times the rounding error of a direct sum is allowed. F(4x4, 3x3) has 8."""
+_POINTS = {4: ((), ()), 6: ((), (1 / 2, -2.0)), 8: ((9 / 16, 7 / 4), ())}
+"""By the size of a patch, the further points: those that come in pairs `±p`, and single ones. They
+lose about the least precision of any sets that include ±1."""
+MOST_ROUNDING = 13.5
+"""How many times the rounding error of a direct sum is allowed. F(4x4, 3x3) has 10.4."""
+_SMALL_WHOLE = 1 << 8
 TRANSFORMED = "tvm_passes.transformed"
 """A kernel's attribute: which argument is the transformed weights, the output channels, and each
 axis's side and taps."""
@@ -33,7 +39,7 @@ class Transform:
 
     @staticmethod
     def choices(taps: int) -> list[Transform]:
-        sides = [span + 1 - taps for span in _PAIRS if span > taps > 1]
+        sides = [span + 1 - taps for span in _POINTS if span > taps > 1]
         return [Transform(side, taps) for side in (1, *sides)]
 
     @property
@@ -45,7 +51,8 @@ class Transform:
         """A, G and B, by Lagrange interpolation."""
         if self.side == 1:
             return np.ones((1, self.taps)), np.eye(self.taps), np.eye(self.taps)
-        points = np.array([0, *(sign * p for p in _PAIRS[self.span] for sign in (1, -1))])
+        pairs, singles = _POINTS[self.span]
+        points = np.array([0, *(sign * p for p in (1, *pairs) for sign in (1, -1)), *singles])
         others = [np.delete(points, i) for i in range(len(points))]
         scales = [np.prod(point - rest) for point, rest in zip(points, others, strict=True)]
         a = np.vstack([np.vander(points, self.side, increasing=True), np.eye(self.side)[-1]]).T
@@ -60,33 +67,56 @@ class Transform:
         return math.sqrt((a @ (g.sum(1) * b.sum(1))).max() / self.taps)
 
     def of_input(self, code: Code, cells: Sequence[Expr]) -> list[Expr]:
-        """`B d`. The rows for `p` and `-p` share their even part and, but for its sign, the odd."""
+        """`B d`. A row is a polynomial. One with the factor `x**2 - 1` is the rest of it, applied
+        to differences. The rows for `p` and `-p` are `x (x ± p)` times a factor that they share."""
         if self.side == 1:
             return list(cells)
-        b = self._matrices[2]
-        values = [_dot(b[0], cells)]
-        for row, p in zip(b[1::2], _PAIRS[self.span], strict=False):
-            even, odd = _dot(row[::2], cells[::2]), _dot(row[1::2] / p, cells[1::2])
-            parts = code.hold(even), code.hold(odd)
-            values += [_dot([1, p], parts), _dot([1, -p], parts)]
-        return [*values, _dot(b[-1], cells)]
+        b, (pairs, singles) = self._matrices[2], _POINTS[self.span]
+        differences = [code.hold(after - x) for x, after in zip(cells, cells[2:], strict=False)]
+
+        def over(row: np.ndarray, *roots: float) -> np.ndarray:
+            return np.polynomial.polynomial.polydiv(row, np.poly(roots)[::-1])[0]
+
+        def both(row: np.ndarray, p: float, given: Sequence[Expr]) -> list[Expr]:
+            shared = over(row, 0, -p)
+            parts = [code.hold(_dot(shared, given[k:])) for k in (2, 1)]
+            return [_dot([1, p], parts), _dot([1, -p], parts)]
+
+        values = [_dot(over(b[0], 1, -1), differences), *both(b[1], 1, cells)]
+        for row, p in zip(b[3::2], pairs, strict=False):
+            values += both(over(row, 1, -1), p, differences)
+        return values + [_dot(over(row, 1, -1), differences) for row in b[-1 - len(singles) :]]
 
     def of_products(self, code: Code, products: Sequence[Expr]) -> list[Expr]:
         """`A m`. Even outputs need only the sum of each pair, and odd ones its difference."""
         if self.side == 1:
             return [_dot([1] * self.span, products)]
-        first, *middle, last = products
-        pairs = list(zip(middle[::2], middle[1::2], strict=True))
+        end = 3 + 2 * len(_POINTS[self.span][0])
+        pairs = list(zip(products[1:end:2], products[2:end:2], strict=True))
         parts = [code.hold(a + b) for a, b in pairs], [code.hold(a - b) for a, b in pairs]
         return [
-            _dot([row[0], *row[1:-1:2], row[-1]], [first, *parts[i % 2], last])
+            _dot([row[0], *row[1:end:2], *row[end:]], [products[0], *parts[i % 2], *products[end:]])
             for i, row in enumerate(self._matrices[0])
         ]
 
 
-def _dot(coefficients: Sequence[float], values: Sequence[Expr]) -> Expr:
+def needs_direct_sums(weights: np.ndarray) -> bool:
+    """Whether a direct sum would be exact, or keep its sign, where Winograd's is only close.
+
+    So it is with weights of one sign, as in a blur or a mask's coverage, whose square root or
+    logarithm a model may take, and with small whole numbers, whose sums it may compare. Trained
+    weights are neither.
+    """
+    least, most = float(weights.min()), float(weights.max())
+    if not least < 0 < most:
+        return True
+    scale = np.float64(math.ldexp(_SMALL_WHOLE, -math.frexp(max(-least, most))[1]))
+    return all(not (each * scale % 1).any() for each in weights)
+
+
+def _dot(coefficients: Iterable[float], values: Sequence[Expr]) -> Expr:
     """Without its zeros, and from a coefficient of 1, so that each other term is a multiply-add."""
-    pairs = [(float(c), x) for c, x in zip(coefficients, values, strict=True) if abs(c) > 1e-12]
+    pairs = [(float(c), x) for c, x in zip(coefficients, values, strict=False) if abs(c) > 1e-12]
     terms = [x * c for c, x in sorted(pairs, key=lambda pair: pair[0] != 1)]
     return reduce(lambda total, term: term + total, terms)
 

@@ -8,7 +8,7 @@ import onnx
 import onnx_ir as ir
 
 from ..errors import Error, reported_as
-from . import stock
+from . import tvm_converters
 from .converters import CONVERTERS
 from .spec import (
     bodies,
@@ -32,7 +32,9 @@ def check_operators(model: ir.Model) -> None:
         raise Error(f"the model has opset {opset_of(model)}, and onnx knows {newest}: upgrade onnx")
     for node in nodes:
         with reported_as(f"cannot import {node.op_type} {name_of(node)!r}"):
-            if node.op_type != "If":
+            if node.op_type == "GroupNormalization":
+                pass  # Its first version is deprecated, which the checker does not let by.
+            elif node.op_type != "If":
                 onnx.checker.check_node(to_proto(node), context)
             elif [len(body.outputs) for body in bodies(node)] != [len(node.outputs)] * 2:
                 raise ValueError("it needs two branches, each with as many outputs as it has")
@@ -58,13 +60,14 @@ def _nodes(graph: ir.Graph) -> Iterator[ir.Node]:
 def _check_importable(model: ir.Model, nodes: list[ir.Node]) -> None:
     """Name at once every operator that can be neither converted nor folded away."""
     variable = {v for graph in model.graphs() for v in graph.inputs if v.const_value is None}
-    converted = {*CONVERTERS, *stock.CONVERTERS, "If"}
+    converted = {*CONVERTERS, *tvm_converters.CONVERTERS, "If"}
     missing: dict[str, list[str]] = {}
     for node in nodes:
         standard = is_standard(node)
         if standard and node.op_type in ("Shape", "Size"):
             continue
-        if is_deterministic(node) and variable.isdisjoint(node.inputs):
+        read = node.inputs[:1] if node.op_type == "CastLike" else node.inputs
+        if is_deterministic(node) and variable.isdisjoint(read):
             continue
         variable.update(node.outputs)
         if not (standard and node.op_type in converted) and not has_definition(node):

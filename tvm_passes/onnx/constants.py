@@ -1,9 +1,10 @@
-"""Nodes whose inputs are all known, computed by ONNX's own evaluator."""
+"""Nodes whose inputs are all known, computed by ONNX's own evaluator where it is right."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 import onnx
@@ -17,15 +18,50 @@ from .inference import infer, sizes_of
 from .spec import is_deterministic, to_proto
 
 _NOT_EVALUATED = (
-    *("AveragePool", "BatchNormalization", "Hardmax", "LogSoftmax", "LRN", "Softmax"),
-    *("GroupNormalization", "LSTM"),
-    *("Conv", "ConvTranspose", "GridSample", "LpPool", "MaxPool", "Resize", "Upsample"),
+    *(
+        "BatchNormalization",
+        "Dropout",
+        "Erf",
+        "GatherElements",
+        "Gelu",
+        "GroupNormalization",
+        "GRU",
+    ),
+    *("Hardmax", "HardSwish", "LayerNormalization", "LogSoftmax", "LRN", "LSTM", "MatMulInteger"),
+    *("MaxUnpool", "MeanVarianceNormalization", "RMSNormalization", "RNN", "RoiAlign", "Softmax"),
+    *("AveragePool", "Conv", "ConvTranspose", "GridSample", "LpPool", "MaxPool", "Resize"),
+    "Upsample",
 )
-"""Converted even on constants. ONNX's evaluator miscounts `ceil_mode`, knows only the newest
-softmax and fails on some others, and every BatchNorm belongs in the report. The last row
-would take it minutes."""
+"""Converted even on constants. Every BatchNorm belongs in the report, and the windows and resizes
+would take the evaluator minutes. It gets the rest wrong for some opset, dtype or attribute."""
+_SUMMING = ("Col2Im", "Cum", "Einsum", "Gemm", "Global", "Lp", "MatMul", "Reduce")
+"""Operators whose names begin so are evaluated in float32, not in a narrower float."""
 _EVALUATED_AS = {"DequantizeLinear": 19}
 """The evaluator lacks the versions before these, which only added to them."""
+
+
+def _slice(x: np.ndarray, starts: Any, ends: Any, axes: Any = None, steps: Any = None) -> Any:
+    """Unlike Python, ONNX takes the first element when a backward slice starts before it."""
+    axes = range(len(starts)) if axes is None else axes
+    steps = [1] * len(starts) if steps is None else steps
+    cuts = [slice(None)] * x.ndim
+    for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
+        cuts[axis] = slice(max(int(start), -x.shape[axis]), int(end), int(step))
+    return x[*cuts]
+
+
+_IN_NUMPY: dict[str, Callable[..., np.ndarray]] = {
+    "Slice": _slice,
+    "Squeeze": lambda x, axes=None: x.squeeze(None if axes is None else tuple(np.ravel(axes))),
+    "Unsqueeze": lambda x, axes: np.expand_dims(x, tuple(np.ravel(axes))),
+}
+"""Shapes are worked out with these, and the evaluator fails on axes that are not in order."""
+
+
+def _overflows(node: onnx.NodeProto, feeds: dict[str, np.ndarray]) -> bool:
+    """The evaluator quantizes by way of int32, and saturates only after that."""
+    x, scale = (np.abs(feeds[name].astype(np.float64)) for name in node.input[:2])
+    return not x.max(initial=0) <= scale.min(initial=np.inf) * np.iinfo(np.int32).max
 
 
 class Evaluator:
@@ -47,7 +83,21 @@ class Evaluator:
         feeds = {name: x for name, x in zip(proto.input, inputs, strict=False) if x is not None}
         if op == "Range":  # Exporters write its scalars as vectors, and runtimes take them.
             feeds = {name: x.reshape(()) for name, x in feeds.items()}
-        self._reserve(proto, feeds)
+        if op in ("Div", "Mod") and (by := feeds[proto.input[1]]).dtype.kind in "iu" and 0 in by:
+            raise ValueError("it divides a whole number by zero")
+        types = infer(proto, feeds, self.opset)
+        dtypes = [_dtype(types.get(name)) for name in proto.output]
+        if op == "QuantizeLinear" and np.dtype(dtypes[0]).kind in "iu" and _overflows(proto, feeds):
+            return None
+        self._reserve(proto, types)
+        if op in _IN_NUMPY:
+            attributes = {name: attribute.value for name, attribute in node.attributes.items()}
+            return [np.asarray(_IN_NUMPY[op](*inputs, **attributes))]
+        if op.startswith(_SUMMING):
+            feeds = {
+                name: x.astype(np.float32) if x.dtype.name in ("float16", "bfloat16") else x
+                for name, x in feeds.items()
+            }
         # Given a bare node, the evaluator ignores `opsets` and uses the newest.
         given, wanted = (
             [*map(helper.make_empty_tensor_value_info, names)] for names in (feeds, proto.output)
@@ -56,17 +106,21 @@ class Evaluator:
         with np.errstate(all="ignore"):
             graph = helper.make_graph([proto], "constant", given, wanted)
             results = ReferenceEvaluator(graph, opsets={"": opset}).run(None, feeds)
-        if any(isinstance(result, list) for result in results):
-            return None
-        return [np.asarray(result) for result in results]
+            if any(result is None or isinstance(result, list) for result in results):
+                return None
+            return [*map(np.asarray, results, dtypes)]
 
-    def _reserve(self, node: onnx.NodeProto, feeds: dict[str, np.ndarray]) -> None:
+    def _reserve(self, node: onnx.NodeProto, types: dict[str, onnx.TypeProto]) -> None:
         needed = self._bytes
-        for ty in infer(node, feeds, self.opset).values():
-            if (sizes := sizes_of(ty)) and ty.tensor_type.elem_type:
-                width = helper.tensor_dtype_to_np_dtype(ty.tensor_type.elem_type).itemsize
-                needed += width * math.prod(n for n in sizes if isinstance(n, int))
+        for ty in types.values():
+            if (sizes := sizes_of(ty)) and (dtype := _dtype(ty)) is not None:
+                needed += dtype.itemsize * math.prod(n for n in sizes if isinstance(n, int))
         if needed > limits.COMPUTED_BYTES:
             limit = f"the limit of {limits.COMPUTED_BYTES >> 30} GiB"
             raise Error(f"{node.op_type} {node.output[0]!r} takes computed constants over {limit}")
         self._bytes = needed
+
+
+def _dtype(ty: onnx.TypeProto | None) -> np.dtype | None:
+    number = ty.tensor_type.elem_type if ty else 0
+    return helper.tensor_dtype_to_np_dtype(number) if number else None

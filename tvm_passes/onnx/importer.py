@@ -19,15 +19,16 @@ from tvm import relax
 from .. import limits
 from ..collector import collector_paused
 from ..errors import Error, reported_as
+from ..relax.float16 import widen_float16
 from ..relax.values import static_shape
 from ..signature import Signature
-from . import stock
+from . import tvm_converters
 from .constants import Evaluator
-from .converters import CONVERTERS
-from .guards import guard_inputs, unless
-from .inference import Operand, infer, typed
-from .node import Node, Value, as_expr, as_operand
-from .spec import has_definition, needed, opset_of, to_proto
+from .converters import CONVERTERS, EXPLAINING
+from .dynamic import broadcast_inputs
+from .inference import Operand, empty_of, infer, typed
+from .node import Node, Value, as_expr, as_operand, unless
+from .spec import BROADCASTING, has_definition, needed, opset_of, to_proto
 
 
 @collector_paused()
@@ -36,25 +37,33 @@ def to_relax(model: ir.Model, signature: Signature) -> tvm.IRModule:
     with reported_as("cannot import the model"):
         params = [relax.Var(p.name, relax.TensorType(p.shape, p.dtype)) for p in signature.inputs]
         inputs = (value for value in model.graph.inputs if value.const_value is None)
-        importer.values.update(zip(inputs, params, strict=True))
+        for value, param, port in zip(inputs, params, signature.inputs, strict=True):
+            is_empty = 0 in (shape := port.guess())
+            importer.values[value] = np.zeros(shape, port.dtype) if is_empty else param
         main = relax.Function(params, importer.builder.normalize(importer.body(model.graph)))
         module = importer.builder.get()
         module["main"] = main.with_attr("global_symbol", "main")
-        return module
+        return widen_float16(importer.roundings)(module)
 
 
 def _packed(values: Sequence[Value]) -> relax.Expr:
-    return as_expr(values[0]) if len(values) == 1 else relax.Tuple([*map(as_expr, values)])
+    return as_expr(values[0]) if len(values) == 1 else as_expr(tuple(values))
+
+
+def _unpacked(node: Node, packed: relax.Expr) -> Sequence[Value]:
+    """A value for each of the node's outputs."""
+    result = node.result(packed)
+    return result if isinstance(result, tuple) and len(node.source.outputs) > 1 else [result]
 
 
 def _check_window(node: Node) -> None:
     """A kernel may write out all that its window slides over, however small its result is."""
     names = ("pads", "dilations", "strides", "kernel_shape", "output_padding", "output_shape")
-    if node.source.op_type.endswith(("Conv", "ConvTranspose", "Pool", "Unpool")):
+    if node.source.op_type.endswith(("Conv", "ConvTranspose", "Pool", "Unpool", "Col2Im")):
         for name in names:
             if max(map(abs, node.attribute(name) or [0])) > limits.WINDOW:
                 raise node.error(f"has {name} over the limit of {limits.WINDOW:,}")
-        sizes, pads = node.shape(0), node.attribute("pads") or ()
+        sizes, pads = node.dims(0), node.attribute("pads") or ()
         added = [0, 0, *map(sum, zip(pads, pads[len(pads) // 2 :], strict=False))]
         padded = (n + max(more, 0) for n, more in zip(sizes, added, strict=False))
         limits.check_shape(f"the padded input of {node}", padded)
@@ -65,6 +74,7 @@ class _Importer:
         self.opset, self.evaluator = opset, Evaluator(opset)
         self.builder = relax.BlockBuilder()
         self.values: dict[ir.Value, Value] = {}
+        self.roundings: set[relax.Var] = set()
 
     def value(self, value: ir.Value) -> Value:
         if value not in self.values:
@@ -75,9 +85,9 @@ class _Importer:
     def graph(self, graph: ir.Graph) -> list[Value]:
         for source in needed(graph):
             inputs = [None if value is None else self.value(value) for value in source.inputs]
-            node = Node(source, inputs, self.opset, self.builder)
+            node = Node(source, inputs, self.opset, self.builder, self.roundings)
             with reported_as(f"cannot import {node}"):
-                results = self.convert(node)
+                results = [*map(node.result, self.convert(node))]
             for result in results:
                 if isinstance(result, relax.Expr):
                     limits.check_shape(
@@ -100,16 +110,23 @@ class _Importer:
         operands = {name: x for name, x in given.items() if x is not None}
         is_typed = len(operands) == len(given)
         if is_typed:
-            # Our converters check shapes themselves, and can say more of what is wrong.
-            with suppress(*[onnx.shape_inference.InferenceError] * (op in CONVERTERS)):
+            with suppress(*[onnx.shape_inference.InferenceError] * (op in EXPLAINING)):
                 expected = infer(proto, operands, self.opset)
+        if any(isinstance(x, np.ndarray) and not x.size for x in node.values[:3]):
+            empties = [empty_of(expected.get(name)) for name in proto.output]
+            if all(x is not None for x in empties):
+                return empties
         _check_window(node)
-        guard_inputs(node)
-        if op in CONVERTERS and (result := CONVERTERS[op](node)) is not None:
-            return result if isinstance(result, list) else [node.named(result)]
-        if op not in stock.CONVERTERS and has_definition(node.source) and is_typed:
+        if op in BROADCASTING:
+            broadcast_inputs(node)
+        if op in CONVERTERS:
+            result = CONVERTERS[op](node)
+            return result if isinstance(result, list) else [result]
+        if op in tvm_converters.CONVERTERS and is_typed:
+            return tvm_converters.convert(node, proto, expected)
+        if has_definition(node.source) and is_typed:
             return self.spelled_out(node, proto, operands)
-        return stock.convert(node, proto, expected)
+        raise node.error("cannot be imported")
 
     def spelled_out(
         self, node: Node, proto: onnx.NodeProto, operands: dict[str, Operand]
@@ -127,17 +144,28 @@ class _Importer:
             raise node.error(f"cannot be imported in opset {self.opset}")
         given = dict(zip(proto.input, node.values, strict=False))
         self.values.update((value, given[value.name]) for value in graph.inputs)
-        return self.graph(graph)
+        results = dict(zip(filter(None, proto.output), self.graph(graph), strict=True))
+        return [*map(results.get, proto.output)]
 
     def fold(self, node: Node) -> list[np.ndarray] | None:
         """The node's results, if they are known now."""
-        values = node.values
-        if node.source.op_type in ("Shape", "Size") and isinstance(values[0], relax.Expr):
-            sizes = static_shape(values[0].ty)
-            values = values if sizes is None else [np.broadcast_to(False, sizes)]
-        if any(isinstance(value, relax.Expr) for value in values):
+        op, values = node.source.op_type, node.values
+        if op in ("Shape", "Size") and node.is_static(0):
+            values = [np.broadcast_to(False, node.shape(0))]
+        if op == "CastLike":
+            values = [values[0], np.zeros((), node.dtype(1))]
+        known = [value for value in values if value is None or isinstance(value, np.ndarray)]
+        if len(known) < len(values):
             return None
-        return self.evaluator(node.source, values)
+        try:
+            return self.evaluator(node.source, known)
+        except Error:
+            raise
+        except Exception:
+            # The evaluator fails on some valid nodes, and a converter explains invalid ones better.
+            if op in CONVERTERS or op in tvm_converters.CONVERTERS:
+                return None
+            raise
 
     def branch(self, node: Node) -> Sequence[Value]:
         condition, graphs = node.values[0], map(node.attribute, ("then_branch", "else_branch"))
@@ -151,7 +179,7 @@ class _Importer:
             except Error as error:
                 errors.append(error)
         if not errors:
-            return node.unpacked(relax.If(flag, *bodies.values()))
+            return _unpacked(node, relax.If(flag, *bodies.values()))
         if not bodies:
             raise errors[0]
         # A branch may be meant for other shapes. That is an error only if it is taken.
@@ -160,7 +188,7 @@ class _Importer:
             self.builder.emit_normalized(binding)
         is_other = relax.op.logical_not(flag) if taken else flag
         problem = f"took a branch that does not work with these shapes: {errors[0]}"
-        return [unless(node, y, is_other, problem) for y in node.unpacked(body.body)]
+        return [unless(node, as_expr(y), is_other, problem) for y in _unpacked(node, body.body)]
 
     def body(self, graph: ir.Graph) -> relax.SeqExpr:
         self.builder._begin_binding_block()

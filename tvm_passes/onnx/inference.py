@@ -32,6 +32,15 @@ def sizes_of(ty: onnx.TypeProto) -> list[Size] | None:
     return [n.dim_value if n.HasField("dim_value") else n.dim_param or None for n in dims]
 
 
+def empty_of(ty: onnx.TypeProto | None) -> np.ndarray | None:
+    """The tensor of this type, if the type leaves it no elements."""
+    sizes = (sizes_of(ty) if ty else None) or []
+    numbers = [n for n in sizes if isinstance(n, int) and n >= 0]
+    if ty is None or 0 not in numbers or numbers != sizes:
+        return None
+    return np.zeros(numbers, helper.tensor_dtype_to_np_dtype(ty.tensor_type.elem_type))
+
+
 def infer(
     node: onnx.NodeProto, inputs: Mapping[str, Operand], opset: int
 ) -> dict[str, onnx.TypeProto]:
@@ -43,6 +52,8 @@ def infer(
     }
     types = {name: typed(x) for name, x in inputs.items()}
     schema, opsets = onnx.defs.get_schema(node.op_type, opset), [helper.make_opsetid("", opset)]
+    if schema.deprecated:
+        return {}
     found = onnx.shape_inference.infer_node_outputs(schema, node, types, data, None, opsets)
     for name, ty in found.items():
         limits.check_shape(f"the output {name!r} of {node.op_type}", sizes_of(ty) or ())

@@ -26,12 +26,13 @@ _SYMBOLS = -(1 << 40)
 """In a tensor that holds a shape, open dimension number `i` is written as `_SYMBOLS - i`."""
 _ONLY_MOVE = ("Concat", "Gather", "Identity", "Slice", "Squeeze", "Unsqueeze")
 """Operators that can be run on such a tensor."""
+_QUANTIZING = ("QuantizeLinear", "DequantizeLinear")
+"""Their results are not taken as constants: a fold into those would undo the quantization."""
 
 
 class Known:
-    def __init__(self, model: ir.Model, signature: Signature, opaque: Sequence[str] = ()) -> None:
-        """The results of the `opaque` operators are not taken as constants."""
-        self.opset, self._opaque = opset_of(model), opaque
+    def __init__(self, model: ir.Model, signature: Signature) -> None:
+        self.opset = opset_of(model)
         self._evaluator = Evaluator(self.opset)
         self.shapes: dict[ir.Value, Shape] = {}
         self.dtypes: dict[ir.Value, ir.DataType] = {}
@@ -93,7 +94,11 @@ class Known:
             part = slice(node.attributes.get_int("start"), node.attributes.get_int("end"))
             self._define(node.outputs[0], np.array(sizes[part], np.int64), True)
             return True
-        if op in self._opaque or any(self._contents(value) is None for value in inputs):
+        if op == "CastLike" and (array := self.constant(inputs[0])) is not None:
+            like = np.zeros((), self.dtypes[inputs[1]].numpy())
+            self._define(node.outputs[0], *self._evaluator(node, [array, like]) or ())
+            return True
+        if op in _QUANTIZING or any(self._contents(value) is None for value in inputs):
             return False
         has_symbols = any(value in self._sizes for value in inputs)
         if has_symbols:

@@ -123,7 +123,11 @@ def _linear(
     if weights:
         value = Value(value.name, value.shape, value.dtype or weights.kernel.dtype.name)
     weights = weights if len(inputs) == 1 else None
-    return facts.Linear(value, kind, inputs, weights=weights, biased=biased, padded=padded)
+    makers = (x.producer() for x in source.inputs[1:] if x is not None)
+    quantized = any(maker and maker.op_type == "DequantizeLinear" for maker in makers)
+    return facts.Linear(
+        value, kind, inputs, weights=weights, quantized=quantized, biased=biased, padded=padded
+    )
 
 
 def _conv(lifted: Lifted, source: ir.Node, value: Value) -> Node | None:

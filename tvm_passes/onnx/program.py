@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+from typing import Any
+
+import onnx_ir as ir
 import tvm
 
 from ..errors import Error
 from ..fold.plan import Options
 from ..fold.report import Report
+from ..relax.values import static_shape
 from ..signature import Signature
 from .batch_norm import explain, rewrite_batch_norms
 from .checks import check_operators
@@ -18,8 +22,9 @@ from .read import Source, read, signature_of
 class OnnxProgram:
     """It is folded before the import, so that `compile` does just what `explain` says."""
 
-    def __init__(self, source: Source) -> None:
-        self._model = read(source)
+    def __init__(self, source: Source, has_exact_outputs: bool = False) -> None:
+        """What most files say of their outputs is not relied on. An exporter's word is checked."""
+        self._model, self._has_exact_outputs = read(source), has_exact_outputs
         check_operators(self._model)
         self.signature = signature_of(self._model)
         for port in self.signature.inputs:
@@ -32,4 +37,23 @@ class OnnxProgram:
     def folded(self, signature: Signature, options: Options) -> tuple[tvm.IRModule, Report]:
         model = self._model.clone()
         report = rewrite_batch_norms(model, Known(model, signature), options)
-        return to_relax(model, signature), report
+        module = to_relax(model, signature)
+        if self._has_exact_outputs:
+            _check_outputs(self._model.graph, module["main"].ret_ty)
+        return module, report
+
+
+def _check_outputs(graph: ir.Graph, result: Any) -> None:
+    types = result.fields if isinstance(result, tvm.ir.TupleType) else [result]
+    for output, ty in zip(graph.outputs, types, strict=True):
+        if output.dtype is None or output.shape is None or (sizes := static_shape(ty)) is None:
+            continue
+        axes = zip(output.shape, sizes, strict=False)
+        fits = len(output.shape) == len(sizes) and all(
+            n == m for n, m in axes if isinstance(n, int)
+        )
+        if not fits or output.dtype.numpy().name != str(ty.dtype):
+            raise Error(
+                f"PyTorch's exporter makes {output.name!r} {ty.dtype}{list(sizes)}, where the "
+                f"program makes it {output.dtype.numpy().name}{output.shape}"
+            )

@@ -16,7 +16,7 @@ from .. import limits
 from ..collector import collector_paused
 from ..errors import Error, reported_as
 from ..signature import Input, Signature
-from .tensors import load_tensors, refuse_lfs_pointer
+from .tensors import load_tensors, locations, refuse_lfs_pointer
 
 Source = str | os.PathLike[str] | onnx.ModelProto
 
@@ -49,6 +49,11 @@ def read(source: Source, inlining: Collection[str] | None = None) -> ir.Model:
         load_tensors(model, path)
         _check_values(model)
     return model
+
+
+def external_files(path: Path) -> list[Path]:
+    with reported_as(f"cannot read {path} as ONNX"):
+        return [path.parent / name for name in locations(_deserialized(_parsed(path)))]
 
 
 def _parsed(path: Path) -> onnx.ModelProto:

@@ -14,6 +14,12 @@ _DEFAULT_DOMAIN = ("", "ai.onnx")
 _OLDEST_OPSET = 7
 GEMM_OF_ANY_RANK = 29
 """From this opset, the first input of a Gemm need not be a matrix."""
+BROADCASTING = (
+    *("Add", "And", "BitShift", "BitwiseAnd", "BitwiseOr", "BitwiseXor", "Div", "Equal", "Greater"),
+    *("GreaterOrEqual", "Less", "LessOrEqual", "Max", "Mean", "Min", "Mod", "Mul", "Or", "Pow"),
+    *("PRelu", "Sub", "Sum", "Where", "Xor"),
+)
+"""Elementwise operators whose inputs broadcast to one another."""
 
 
 def opset_of(model: ir.Model) -> int:

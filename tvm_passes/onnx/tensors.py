@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import MutableMapping
 from pathlib import Path
 from typing import BinaryIO
 
@@ -22,17 +23,37 @@ def refuse_lfs_pointer(file: BinaryIO) -> None:
 
 def load_tensors(model: ir.Model, path: Path | None) -> None:
     """Check each one, and bring in those that are external. `path` is the model's own file."""
-    for graph in model.graphs():
+    for graph in _graphs(model):
         for name, value in graph.initializers.items():
             assert value.const_value is not None
             value.const_value = _loaded(value.const_value, name, path)
         for node in graph:
-            for name, attribute in node.attributes.items():
-                if attribute.type == ir.AttributeType.TENSOR:
-                    label = node.outputs[0].name if node.outputs else name
-                    node.attributes[name] = ir.AttrTensor(
-                        name, _loaded(attribute.value, label or name, path)
-                    )
+            _load_attributes(node.attributes, node.outputs[0].name if node.outputs else None, path)
+    for function in model.functions.values():
+        _load_attributes(function.attributes, None, path)
+
+
+def _load_attributes(
+    attributes: MutableMapping[str, ir.Attr], label: str | None, path: Path | None
+) -> None:
+    """In a function, one may refer to the caller's and so have no value."""
+    for name, attribute in attributes.items():
+        if attribute.type == ir.AttributeType.TENSOR and attribute.value is not None:
+            attributes[name] = ir.AttrTensor(name, _loaded(attribute.value, label or name, path))
+
+
+def locations(model: ir.Model) -> set[str]:
+    """The files that hold the external tensors, as the model names them."""
+    graphs = _graphs(model)
+    tensors = [value.const_value for graph in graphs for value in graph.initializers.values()]
+    tensors += (a.value for graph in graphs for node in graph for a in node.attributes.values())
+    tensors += (a.value for f in model.functions.values() for a in f.attributes.values())
+    return {str(tensor.location) for tensor in tensors if isinstance(tensor, ir.ExternalTensor)}
+
+
+def _graphs(model: ir.Model) -> list[ir.Graph]:
+    bodies = (function.graph for function in model.functions.values())
+    return [*model.graphs(), *(graph for body in bodies for graph in (body, *body.subgraphs()))]
 
 
 def _loaded(tensor: ir.TensorProtocol, name: str, path: Path | None) -> ir.TensorProtocol:

@@ -91,7 +91,10 @@ def by_tvm(value: relax.Expr, known: Known, module: tvm.IRModule) -> np.ndarray 
     function = relax.Function(list(arrays), body, value.ty)
     function = function.bind_params({var: to_relax(array) for var, array in arrays.items()})
     alone = tvm.IRModule({**callees, tvm.ir.GlobalVar("constant"): function})
-    folded = relax.transform.CanonicalizeBindings()(relax.transform.FoldConstant()(alone))
+    try:
+        folded = relax.transform.CanonicalizeBindings()(relax.transform.FoldConstant()(alone))
+    except RuntimeError:
+        return None  # TVM cannot build every operator that we have a kernel for.
     body = folded["constant"].body
     last = body.blocks[-1].bindings[-1].value if body.blocks else body.body
     return to_numpy(last) if isinstance(last, tvm.ir.GenericConst) else None

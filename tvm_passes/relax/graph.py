@@ -189,6 +189,13 @@ def with_values(function: relax.Function, new: dict[relax.Var, relax.Expr]) -> r
     )
 
 
+def with_defaults(config: dict[str, Any]) -> tvm.transform.PassContext:
+    """The current context, less its instruments, with `config` for the options that it leaves."""
+    now = tvm.transform.PassContext.current()
+    passes = list(now.required_pass), list(now.disabled_pass)
+    return tvm.transform.PassContext(now.opt_level, *passes, config=config | dict(now.config))
+
+
 def rule_pass(name: str, *rules: Rule) -> tvm.transform.Pass:
     """A pass that gives each binding to the first rule that takes it."""
 

@@ -17,6 +17,7 @@ from ..kernels.planes import GlobalPool, InstanceNorm
 from ..kernels.pool import adaptive_axes, is_global, pool_spec, sliding_axes
 from ..kernels.source import Pad, Remap, Repeat, Source, Spread
 from ..kernels.window import Window
+from ..kernels.winograd import needs_direct_sums
 from .constants import to_relax
 from .graph import Call, Graph
 from .values import (
@@ -77,8 +78,9 @@ def _conv(graph: Graph, call: Call) -> Operator | None:
         return None
     w, groups = call.args[1], int(call.attrs.groups)
     known, window = graph.constant(w), _window(call, shape(w)[2:])
+    traits = known is not None, known is not None and needs_direct_sums(known)
     return Operator(
-        lambda x, epilogue: Conv(x, shape(call)[1], groups, window, epilogue, known is not None),
+        lambda x, epilogue: Conv(x, shape(call)[1], groups, window, epilogue, *traits),
         w if known is None else known,
         reads_remaps=True,
     )
@@ -98,7 +100,7 @@ def _transposed_conv(graph: Graph, call: Call) -> Operator | None:
 
     def spec(x: Source, epilogue: Formula) -> Conv:
         x = x if given.strides == ones else x.then(Spread(given.strides))
-        return Conv(x, shape(call)[1], groups, window, epilogue)
+        return Conv(x, shape(call)[1], groups, window, epilogue, direct_sums=needs_direct_sums(w))
 
     return Operator(spec, np.flip(w, tuple(range(2, w.ndim))), reads_remaps=True)
 

@@ -20,9 +20,11 @@ from .batches import slice_batches
 from .canonicalize import canonicalize, fold_constants
 from .channels_first import channels_first
 from .claim import Claimed, claim
-from .fallback import fuse_ops, schedule_rest
+from .fallback import fuse_ops, keep_scalars, schedule_rest
 from .fit import fit_to
+from .float16 import widen_float16
 from .graph import functions
+from .host import share_with_host
 from .memory import plan_memory
 from .parts import share_memory
 from .values import AVERAGE_POOLS, CONVS, MAX_POOLS, TRANSPOSED_CONVS, static_shape
@@ -42,6 +44,7 @@ def _passes(target: Target, log: list[Claimed], may_share: bool) -> list[tvm.tra
         stock.CanonicalizeBindings(),
         channels_first(),
         canonicalize(),
+        widen_float16(),
         stock.CanonicalizeBindings(),
         # Our kernels
         *([slice_batches(backend.machine)] if isinstance(backend, backends.Cpu) else []),
@@ -50,6 +53,8 @@ def _passes(target: Target, log: list[Claimed], may_share: bool) -> list[tvm.tra
         stock.CanonicalizeBindings(),
         # Fallback
         widen_sums(),
+        keep_scalars(),
+        *([] if is_cpu else [share_with_host()]),
         *theirs.library_dispatch_passes(target),
         stock.LegalizeOps(),
         stock.AnnotateTIROpPattern(),

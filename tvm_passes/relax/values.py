@@ -15,6 +15,7 @@ TRANSPOSED_CONVS = tuple(f"{conv}_transpose" for conv in CONVS)
 MAX_POOLS = ("max_pool1d", "max_pool2d", "max_pool3d")
 AVERAGE_POOLS = ("avg_pool1d", "avg_pool2d", "avg_pool3d")
 ADAPTIVE_POOLS = tuple(f"adaptive_{pool}" for pool in AVERAGE_POOLS)
+NARROW_FLOATS = ("float16", "bfloat16")
 RESHAPES = ("reshape", "expand_dims", "squeeze", "flatten", "batch_flatten")
 PAD_MODES = {"constant": "constant", "reflect": "reflect", "edge": "replicate", "wrap": "circular"}
 """Relax's name for each mode of ONNX, whose names the kernels use."""

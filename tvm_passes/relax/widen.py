@@ -9,7 +9,15 @@ import tvm
 from tvm import relax
 
 from .graph import Call, Graph, rule_pass
-from .values import ADAPTIVE_POOLS, AVERAGE_POOLS, CONVS, TRANSPOSED_CONVS, dtype, static_shape
+from .values import (
+    ADAPTIVE_POOLS,
+    AVERAGE_POOLS,
+    CONVS,
+    NARROW_FLOATS,
+    TRANSPOSED_CONVS,
+    dtype,
+    static_shape,
+)
 
 _FLOAT32_TERMS = 1 << 12
 """Longer sums are taken in float64, since the error of a running sum grows with its length."""
@@ -52,7 +60,7 @@ def _widened(graph: Graph, var: relax.Var) -> relax.Expr | None:
     x, y = static_shape(call.args[0].ty), static_shape(types[0])
     terms = 0 if x is None or y is None else _SUMS[call.name](x, y, call)
     wide = "float64" if terms > _FLOAT32_TERMS else "float32"
-    if narrow not in ("float16", "bfloat16", "float32") or narrow == wide:
+    if narrow not in (*NARROW_FLOATS, "float32") or narrow == wide:
         return None
     result = relax.Call(call.op, [relax.op.astype(arg, wide) for arg in call.args], call.attrs)
     if not several:

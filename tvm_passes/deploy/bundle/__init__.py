@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import tempfile
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from tvm.target import Target
 
 from ... import arena
 from ...errors import Error
+from ...files import temporary_files
 from ...kernels.machine import Machine
 from ...signature import Signature
 from .. import cpu
@@ -71,12 +73,15 @@ class Bundle:
 
         stages = dict.fromkeys(s.action for s in program.steps if isinstance(s.action, Stage))
         symbols = {stage: f"{name}_stage{i}" for i, stage in enumerate(stages)}
-        build = tempfile.TemporaryDirectory(prefix="tvm-passes-")
-        write_object(symbols, target, Path(build.name, "stages.o"))
-        weights.write(Path(build.name, "weights.bin"))
         files = source.files(name, program, symbols, offsets, threads, arena_bytes)
-        for file, text in files.items():
-            Path(build.name, file).write_text(text, "ascii")
+        with temporary_files(), ExitStack() as on_failure:
+            build = tempfile.TemporaryDirectory(prefix="tvm-passes-")
+            on_failure.enter_context(build)
+            write_object(symbols, target, Path(build.name, "stages.o"))
+            weights.write(Path(build.name, "weights.bin"))
+            for file, text in files.items():
+                Path(build.name, file).write_text(text, "ascii")
+            on_failure.pop_all()
         live = arena.peak({block: life for block, life in lives.items() if not block.is_scratch})
         sizes = arena_bytes, live, weights.stored_bytes, weights.resident_bytes
         return Bundle(name, program.inputs, program.outputs, threads, *sizes, build)
@@ -90,12 +95,14 @@ class Bundle:
         check_destination(folder, self.name)
         replacing_files(folder, [build / file for file in file_names(self.name)])
 
-    def example(self, toolchain: Toolchain, static: bool) -> Path:
-        """The example program, which lasts as long as this object does."""
-        build = self._compiled(toolchain)
+    def put_example(self, folder: Path, toolchain: Toolchain, has_glibc: bool) -> None:
+        """The program, which needs no library there: a gcc's own glibc may be too new."""
         parts = f"{self.name}_example.c", "run.o", "stages.o", *_LIBRARIES
-        toolchain.cc(build, "-O2", "-s", "-o", "example", *parts, static=static)
-        return build / "example"
+        flags, static = (
+            ("-O2", "-s", "-o", folder / "example"),
+            not (toolchain.is_zig and has_glibc),
+        )
+        toolchain.cc(self._compiled(toolchain), *flags, *parts, static=static)
 
     def _compiled(self, toolchain: Toolchain) -> Path:
         toolchain.cc(build := Path(self._build.name), "-O3", "-fPIC", "-c", "run.c", "-o", "run.o")

@@ -8,15 +8,15 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from ...errors import Error, reported_as
+from ...files import move_into_place, nearest_folder
 
 
 def check_folder(folder: Path, names: Iterable[str], mark: str) -> None:
     """A file is ours if it holds `mark`."""
     with reported_as(f"cannot write {folder}"):
-        if not folder.resolve().parent.is_dir():
-            raise Error(f"cannot write {folder}: there is no folder {folder.parent}")
         if folder.exists() and not folder.is_dir():
             raise Error(f"cannot write a bundle to {folder}: it is a file")
+        nearest_folder(folder / "file")
         for path in (folder / name for name in names):
             if path.exists() and not (path.is_file() and mark.encode() in path.read_bytes()):
                 raise Error(f"{path} was not written by tvm-passes: move it, or use another folder")
@@ -27,7 +27,7 @@ def replacing_files(folder: Path, files: Sequence[Path]) -> None:
     with (
         reported_as(f"cannot write {folder}"),
         tempfile.TemporaryDirectory(
-            prefix=".tvm-passes-", dir=folder.parent if is_new else folder
+            prefix=".tvm-passes-", dir=nearest_folder(folder / "file")
         ) as spare,
     ):
         new, old = Path(spare, "new"), Path(spare, "old")
@@ -35,7 +35,7 @@ def replacing_files(folder: Path, files: Sequence[Path]) -> None:
         for file in files:
             shutil.copy(file, new)
         if is_new:
-            new.rename(folder)
+            move_into_place(new, folder)
         else:
             old.mkdir()
             _swap([file.name for file in files], folder, new, old)
@@ -45,6 +45,7 @@ def _swap(names: Sequence[str], folder: Path, new: Path, old: Path) -> None:
     try:
         for name in names:
             if (folder / name).exists():
+                shutil.copymode(folder / name, new / name)
                 (folder / name).rename(old / name)
             (new / name).rename(folder / name)
     except BaseException:

@@ -21,6 +21,7 @@ from tvm.target import Target
 from ..._tvm import PrimFunc, lower_blocks, map_nodes, operator
 from ...errors import Error
 from ...kernels.guard import REPORT
+from ..objects import object_code
 
 _ON_STACK = "disable_lower_builtin"
 _STORAGE = ("tirx.FP8StorageLegalize", "tirx.BF16StorageLegalize")
@@ -168,10 +169,9 @@ def write_object(stages: dict[Stage, str], target: Target, path: Path) -> None:
         finalize(),
     ]
     module = tvm.transform.Sequential(passes)(module)
-    tvm.target.codegen.build_module(module, target).write_to_file(str(path), "o")
+    code = object_code(tvm.target.codegen.build_module(module, target))
     # TVM adds its own float16 helpers, which would take the place of the C compiler's in the
     # user's program. A name of the same length needs no tool to put in.
-    code = path.read_bytes()
     for helper in b"__extendhfsf2\0", b"__truncsfhf2\0":
         code = code.replace(helper, b"_T" + helper[2:])
     path.write_bytes(code)

@@ -77,4 +77,4 @@ class Weights:
         with path.open("wb") as file:
             for offset, array in self._arrays:
                 file.seek(offset)
-                array.tofile(file)
+                file.write(array.reshape(-1).view(np.uint8).data)

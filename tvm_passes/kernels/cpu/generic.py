@@ -9,20 +9,33 @@ from ..._tvm import (
     Block,
     BlockNode,
     Expr,
+    Load,
     Loop,
     PrimFunc,
     Schedule,
     ScheduleError,
     contains,
+    dtype_of,
+    get_block,
     lower_blocks,
+    map_nodes,
+    opaque,
     schedule_of,
     tir,
     variables_in,
 )
 from ..divisions import with_safe_divisions
+from ..floats import with_exact_floats
 from ..lets import without_lets
 from ..machine import Machine
-from ..stages import inline_cheap, is_made_by_te, stages, work
+from ..stages import (
+    inline_cheap,
+    is_made_by_te,
+    stages,
+    start_outside_loops,
+    without_scope_marks,
+    work,
+)
 from .arithmetic import with_our_arithmetic
 from .loops import MIN_LANES, PARALLEL_WORK, TASK_ROW
 
@@ -35,9 +48,31 @@ def schedule(func: PrimFunc, machine: Machine) -> PrimFunc:
     for block in stages(s):
         with suppress(ScheduleError):
             _schedule_stage(s, block, machine.lanes("float32"))
+    start_outside_loops(s)
     (func,) = s.mod.functions.values()
-    func = with_safe_divisions(with_our_arithmetic(func))
+    func = map_nodes(without_scope_marks(func), tir.For, _one_launch)
+    func = map_nodes(func, tir.For, _with_true_flags)
+    func = with_safe_divisions(with_our_arithmetic(with_exact_floats(func)))
     return without_lets(lower_blocks(func)) if contains(func, tir.Let) else func
+
+
+def _one_launch(loop: tir.For) -> tir.For:
+    """TVM's scatters wake the threads again for each row, however short."""
+    inner = loop.body
+    if loop.kind != tir.ForKind.SERIAL or getattr(inner, "kind", None) != tir.ForKind.PARALLEL:
+        return loop
+    row = tir.For(inner.loop_var, inner.min, inner.extent, loop.kind, inner.body)
+    return tir.For(loop.loop_var, loop.min, loop.extent, loop.kind, row)
+
+
+def _with_true_flags(loop: tir.For) -> tir.For:
+    """TVM loads a vector of bools as bits, but a bool that all lanes share as a byte, and LLVM
+    refuses to mix the two. A comparison makes each a bit."""
+
+    def compared(load: Expr) -> Expr:
+        return tir.NE(opaque(load.astype("int32")), 0) if dtype_of(load) == "bool" else load
+
+    return map_nodes(loop, Load, compared) if loop.kind == tir.ForKind.VECTORIZED else loop
 
 
 def _extent(s: Schedule, loop: Loop) -> int:
@@ -111,6 +146,10 @@ def _across_terms(
     extent = _extent(s, reduced[-1])
     width = _vector(extent, lanes)
     if extent > 2 * lanes and width > 1 and len(s.get(block).writes) == 1:
+        # TVM's rfactor fails if a stage beside this one has no loop.
+        for other in s.get_child_blocks(get_block(s, "root")):
+            if not s.get_loops(other):
+                s.add_unit_loop(other)
         _, inner = s.split(reduced[-1], [None, width])
         partial = s.rfactor(inner, -1)
         loops = s.get_loops(partial)

@@ -80,7 +80,7 @@ def plan_for(conv: Conv, machine: Machine) -> Plan | None:
         return None
     if conv.groups > 1 or max(conv.window.strides) > 1 or conv.spread:
         return None
-    if not conv.constant_weights or conv.dtype != "float32":
+    if not conv.constant_weights or conv.direct_sums or conv.dtype != "float32":
         return None
     plans = [
         plan

@@ -19,8 +19,10 @@ from ..code import Memory
 from ..conv import Conv
 from ..kernel import Kernel
 from ..machine import Machine
+from ..source import Pad, Source
 from ..weights import Packing
 from ..winograd import TRANSFORMED, weight_transform
+from .holes import Holes
 from .patches import Plan, grid_of, plan_for
 from .products import accumulate, next_panel
 from .regions import Region
@@ -45,6 +47,17 @@ def kernel(conv: Conv, machine: Machine) -> Kernel | None:
     return loops.kernel("winograd")
 
 
+def _padded(conv: Conv, reach: Sequence[int]) -> Source:
+    """The last patch of an axis may reach past the input. Unless the convolution pads there itself,
+    it gets copies of the edge, so that a flat input stays flat."""
+    source, before = conv.source, conv.window.before
+    axes = zip(conv.padded.shape[2:], source.shape[2:], reach, strict=True)
+    widths = tuple((0, max(want - n, 0) if padded == n else 0) for padded, n, want in axes)
+    return (source.then(Pad(widths, "edge")) if any(map(any, widths)) else source).padded(
+        before, reach
+    )
+
+
 class Loops:
     """Making them declares the kernel's inputs."""
 
@@ -60,7 +73,7 @@ class Loops:
         self.output = Array(conv.shape, conv.epilogue.dtype, self.lanes)
         self.columns = ceil_div(self.output.blocks, self.tile.vectors)
         plane = [n * side for n, side in zip(self.grid[1:], self.sides, strict=True)]
-        self.source = conv.source.padded(conv.window.before, conv.window.reach(plane))
+        self.source = _padded(conv, conv.window.reach(plane))
         self.packing = self._packing()
         self.operands = code.arguments(conv.source.formula.operands, "x")
         self.weights = code.argument(self.packing.array, "weights")
@@ -96,6 +109,9 @@ class Loops:
             with code.loops(blocks, tiles * tile.rows) as (block, i):
                 corner = self._corner(tir.min(first + i, index(self.patches - 1)))
                 self._transform_input(inputs, between, block, i, corner)
+            holes = Holes(code, self.source, self.operands, plan.transforms, self.size, self.lanes)
+            with code.loop(count) as i:
+                holes.find(i, partial(self.point, self._corner(first + i)))
             with code.loop(code.share(self.columns, plan.part, part)) as c:
                 column = part * plan.part + c
                 with code.loops(self.products, tiles) as (product, t):
@@ -106,7 +122,7 @@ class Loops:
                 vectors = code.share(self.output.blocks, tile.vectors, column)
                 with code.loops(vectors, count) as (j, i):
                     block, corner = column * tile.vectors + j, self._corner(first + i)
-                    write = partial(self._write, result, block, corner)
+                    write = partial(self._write, result, partial(holes.masked, i), block, corner)
                     self._passes(partial(self._cell, sums, j, i), write, between, is_input=False)
                     watch(band, i.equal(0), block, corner)
 
@@ -232,6 +248,7 @@ class Loops:
     def _write(
         self,
         result: Memory,
+        masked: Callable[[Sequence[Expr], Expr], Expr],
         block: Expr,
         corner: Sequence[Expr],
         at: Sequence[Expr],
@@ -239,6 +256,5 @@ class Loops:
     ) -> None:
         with self.code.when_all(self.inside(corner, at)), self.code.lanes(self.lanes) as v:
             point = self.point(corner, block, at, v)
-            self.code.write(
-                result, point, self.conv.epilogue.evaluate(self.extras, point, value(v))
-            )
+            total = masked(at, value(v))
+            self.code.write(result, point, self.conv.epilogue.evaluate(self.extras, point, total))

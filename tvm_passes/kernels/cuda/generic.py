@@ -19,24 +19,35 @@ from ..._tvm import (
     map_nodes,
     operator,
     schedule_of,
+    substituted,
     tir,
     unrooted,
 )
 from .. import functions as fn
-from ..stages import from_infinity, inline_cheap, is_made_by_te
+from ..floats import with_exact_floats
+from ..stages import (
+    from_infinity,
+    inline_cheap,
+    is_made_by_te,
+    start_outside_loops,
+    without_scope_marks,
+)
+from ..statements import when
 from .threads import Gpu, bound, finished
 
 
 def schedule(func: PrimFunc, gpu: Gpu) -> PrimFunc:
-    """A stage that is hand-written loops, with no axes to share out, gets one thread."""
+    """A stage that is hand-written loops gets one thread, unless it is one parallel loop."""
     if is_made_by_te(func):
         inline_cheap(s := schedule_of(func))
         for block in s.get_child_blocks(get_block(s, "root")):
             _share(s, block, gpu)
+        start_outside_loops(s)
         (func,) = s.mod.functions.values()
+    func = with_exact_floats(without_scope_marks(func))
     func = map_nodes(map_nodes(func, BlockNode, from_infinity), (tir.Max, tir.Min), _keeping_nan)
     func = finished(lower_blocks(func, small_on_stack=False))
-    return func.with_body(_launched(unrooted(func.body)))
+    return func.with_body(_launched(unrooted(func.body), gpu))
 
 
 def _share(s: Schedule, block: Block, gpu: Gpu) -> None:
@@ -61,7 +72,18 @@ def _serial(loop: tir.For) -> tir.For:
     return tir.For(loop.loop_var, loop.min, loop.extent, tir.ForKind.SERIAL, loop.body)
 
 
-def _launched(body: tir.Stmt) -> tir.Stmt:
+def _in_threads(loop: tir.For, gpu: Gpu) -> tir.Stmt:
+    """A parallel loop as a kernel, with a thread for each iteration."""
+    block, in_grid = bound(
+        "blockIdx.x", ((loop.extent + gpu.block - 1) // gpu.block).astype("int32")
+    )
+    thread, in_block = bound("threadIdx.x", gpu.block)
+    i = (block * gpu.block + thread).astype(dtype_of(loop.loop_var))
+    body = substituted(map_nodes(loop.body, tir.For, _serial), loop.loop_var, loop.min + i)
+    return in_grid(in_block(when(i < loop.extent, body)))
+
+
+def _launched(body: tir.Stmt, gpu: Gpu) -> tir.Stmt:
     """Each run of statements that would touch the GPU's memory from the host, as a kernel."""
 
     def is_for_host(statement: tir.Stmt) -> bool:
@@ -76,7 +98,9 @@ def _launched(body: tir.Stmt) -> tir.Stmt:
         body.seq if isinstance(body, tir.SeqStmt) else [body], is_for_host
     ):
         part = tir.stmt_seq(*run)
-        if not for_host:
+        if isinstance(part, tir.For) and part.kind == tir.ForKind.PARALLEL:
+            part = _in_threads(part, gpu)
+        elif not for_host:
             part = bound("threadIdx.x", 1)[1](map_nodes(part, tir.For, _serial))
         statements.append(part)
     return tir.stmt_seq(*statements)

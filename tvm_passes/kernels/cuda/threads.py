@@ -80,11 +80,13 @@ def split(flat: Expr, sizes: Sequence[int]) -> tuple[Expr, ...]:
     return tuple(part.astype("int64") for part in (rest, *parts[::-1]))[: len(sizes)]
 
 
-def bound(tag: str, extent: int) -> tuple[Expr, Callable[[tir.Stmt], tir.Stmt]]:
+def bound(tag: str, extent: Expr) -> tuple[Expr, Callable[[tir.Stmt], tir.Stmt]]:
     """A thread's or a block's number, and what puts a statement under it."""
+    extent = tir.const(extent, "int32") if isinstance(extent, int) else extent
     axis = tir.IterVar(tvm.ir.Range(0, extent), tag, tir.IterVar.ThreadIndex, tag)
-    number = index(0) if extent == 1 else axis.var.astype("int64")
-    return number, partial(tir.AttrStmt, axis, "thread_extent", tir.const(extent, "int32"))
+    is_alone = isinstance(extent, tir.IntImm) and extent.value == 1
+    number = index(0) if is_alone else axis.var.astype("int64")
+    return number, partial(tir.AttrStmt, axis, "thread_extent", extent)
 
 
 def finished(func: PrimFunc) -> PrimFunc:

@@ -6,28 +6,37 @@ from tests.support import check, inputs_for, kernels
 from tvm_passes.compare.net import Net, Tensor
 
 
-def network(cells=5, steps=4, optional=False, dtype=np.float32, **attributes):
+def network(kind="LSTM", cells=5, steps=4, optional=False, dtype=np.float32, **attributes):
     net, ways = Net(dtype=dtype), 2 if attributes.get("direction") == "bidirectional" else 1
     order = slice(None, None, -1 if attributes.get("layout") else 1)
+    rows, states = {"LSTM": 4, "GRU": 3, "RNN": 1}[kind] * cells, "hc" if kind == "LSTM" else "h"
     inputs = [net.input(*(steps, 3)[order], 6)]
-    inputs += [net.constant(net.rng.normal(0, n**-0.5, (ways, 4 * cells, n))) for n in (6, cells)]
+    inputs += [net.constant(net.rng.normal(0, n**-0.5, (ways, rows, n))) for n in (6, cells)]
     if optional:
-        inputs += [net.weights(ways, 8 * cells), net.constant([steps, 1, 2], np.int32)]
-        inputs += [net.input(*(ways, 3)[order], cells) for _ in "hc"]
-        inputs += [net.constant(net.rng.normal(0, 0.5, (ways, 3 * cells)))]
-    y = net.op("LSTM", *inputs, hidden_size=cells, **attributes)
-    net.nodes[-1].output.extend("hc")
-    return net.model(y, Tensor("h"), Tensor("c"))
+        inputs += [net.weights(ways, 2 * rows), net.constant([steps, 1, 2], np.int32)]
+        inputs += [net.input(*(ways, 3)[order], cells) for _ in states]
+        inputs += [net.constant(net.rng.normal(0, 0.5, (ways, 3 * cells))) for _ in states[1:]]
+    y = net.op(kind, *inputs, hidden_size=cells, **attributes)
+    net.nodes[-1].output.extend(states)
+    return net.model(y, *map(Tensor, states))
 
 
-CASES = {
+COMMON = {
     "plain": {},
     "reverse": {"direction": "reverse", "optional": True, "cells": 16},
     "both-ways": {"direction": "bidirectional", "optional": True, "cells": 37},
     "batch-first": {"direction": "bidirectional", "optional": True, "layout": 1},
-    "clipped-and-coupled": {"clip": 0.5, "input_forget": 1, "optional": True},
+    "clipped": {"clip": 0.5, "optional": True},
     "float16": {"dtype": np.float16, "optional": True},
     "float64": {"dtype": np.float64, "steps": 1},
+}
+CASES = {
+    **{
+        f"{k}-{name}": COMMON[name] | {"kind": k} for k in ("LSTM", "GRU", "RNN") for name in COMMON
+    },
+    "coupled": {"clip": 0.5, "input_forget": 1, "optional": True},
+    "reset-last": {"kind": "GRU", "linear_before_reset": 1, "optional": True, "cells": 20},
+    "relu": {"kind": "RNN", "activations": ["Relu", "Tanh"], "direction": "bidirectional"},
     "activations": {
         "direction": "bidirectional",
         "activations": ["HardSigmoid", "Elu", "ScaledTanh", "Softsign", "LeakyRelu", "Affine"],

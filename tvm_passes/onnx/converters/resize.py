@@ -14,11 +14,11 @@ from typing import Any
 import numpy as np
 from tvm import relax
 
-from .. import limits
-from ..fold.affine import along
-from ..relax.constants import to_relax
-from ..relax.values import cast, dtype
-from .node import Node
+from ... import limits
+from ...fold.affine import along
+from ...relax.constants import to_relax
+from ...relax.values import cast, dtype
+from ..node import Node
 
 
 @dataclass(frozen=True)
@@ -37,19 +37,19 @@ def _between(a: _Axis, i: np.ndarray, start: float, end: float, alone: float) ->
 
 
 def _half_pixel(a: _Axis, i: np.ndarray) -> np.ndarray:
-    return (i + 0.5) / np.float32(a.scale) - 0.5
+    return (i + 0.5) / i.dtype.type(a.scale) - 0.5
 
 
 _COORDINATES: dict[str, Callable[[_Axis, np.ndarray], np.ndarray]] = {
     "half_pixel": _half_pixel,
     "half_pixel_symmetric": lambda a, i: _half_pixel(a, i) + (a.size - a.new_size / a.scale) / 2,
     "pytorch_half_pixel": lambda a, i: _half_pixel(a, i) * (a.new_size > 1),
-    "tf_half_pixel_for_nn": lambda a, i: (i + 0.5) / np.float32(a.scale),
-    "asymmetric": lambda a, i: i / np.float32(a.scale),
+    "tf_half_pixel_for_nn": lambda a, i: (i + 0.5) / i.dtype.type(a.scale),
+    "asymmetric": lambda a, i: i / i.dtype.type(a.scale),
     "align_corners": lambda a, i: _between(a, i, 0, 1, 0),
     "tf_crop_and_resize": lambda a, i: _between(a, i, *a.roi, sum(a.roi) / 2),
 }
-"""Where output cell `i` lies in the input. In float32, which decides ties as runtimes do."""
+"""Where output cell `i` lies in the input. In the dtype of `i`."""
 
 _ROUNDINGS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "round_prefer_floor": lambda x: np.ceil(x - 0.5),
@@ -132,9 +132,11 @@ def resize(node: Node) -> relax.Expr:
     if mode != "nearest" and "float" not in own:
         raise node.error(f"cannot interpolate {own}")
     wide = own if mode == "nearest" or own == "float64" else "float32"
+    # For the nearest element float32, which decides ties as runtimes do.
+    places = "float32" if mode == "nearest" else wide
     y, outside = cast(y, own, wide), np.zeros((), bool)
     for axis in _axes(node):
-        at = _COORDINATES[coordinates](axis, np.arange(axis.new_size, dtype=np.float32))
+        at = _COORDINATES[coordinates](axis, np.arange(axis.new_size, dtype=places))
         if mode == "nearest":
             y = _nearest(node, y, axis, at)
         else:

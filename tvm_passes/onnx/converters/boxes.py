@@ -6,9 +6,9 @@ import numpy as np
 import tvm
 from tvm import relax
 
-from ..kernels.boxes import suppression
-from ..relax.constants import to_relax
-from .node import Node
+from ...kernels.boxes import suppression
+from ...relax.constants import to_relax
+from ..node import Node
 
 
 def non_max_suppression(node: Node) -> relax.Expr:

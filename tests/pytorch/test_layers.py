@@ -87,7 +87,9 @@ def test_a_batch_norm_goes_forward_unless_the_padding_is_zeros(mode, rank):
         (nn.AvgPool3d(2, padding=1, divisor_override=3), (1, 2, 4, 4, 5), "average_pool"),
         (nn.AdaptiveAvgPool1d(1), (2, 4, 9), "global_average_pool"),
         (nn.AdaptiveAvgPool2d((2, None)), (2, 4, 6, 5), "average_pool"),
-        (nn.AdaptiveAvgPool2d((4, 3)), (2, 4, 6, 5), "average_pool"),
+        (nn.AdaptiveAvgPool2d((4, 3)), (2, 4, 6, 5), None),
+        (nn.AvgPool2d(2, ceil_mode=True, divisor_override=3), (1, 2, 5, 5), "average_pool"),
+        (nn.Upsample(scale_factor=1.5), (1, 2, 5, 5), None),
         (nn.AdaptiveMaxPool2d(1), (2, 4, 6, 5), "global_max_pool"),
         (nn.AdaptiveMaxPool1d(3), (2, 4, 9), "max_pool"),
         (nn.AdaptiveMaxPool2d((4, 3)), (2, 4, 6, 5), None),
@@ -144,16 +146,7 @@ def test_training_mode_is_kept():
     assert fates(check(model, 4, 2, 5)) == [("1", "kept", ())]
 
 
-@pytest.mark.parametrize(
-    ("layer", "message"),
-    [
-        (nn.Dropout(), "'0' is a dropout in training mode"),
-        (nn.MaxPool2d(2, return_indices=True), "'0' returns indices"),
-        (nn.AvgPool2d(2, ceil_mode=True, divisor_override=3), "'0' has both"),
-        (nn.Upsample(scale_factor=1.5), "'0' has a scale_factor that gives no whole size"),
-    ],
-)
-def test_refusals_name_the_layer(layer, message):
-    program = torch.export.export(nn.Sequential(layer), (torch.zeros(1, 2, 5, 5),))
-    with pytest.raises(tvm_passes.Error, match=message):
+def test_a_refusal_names_the_layer():
+    program = torch.export.export(nn.Sequential(nn.Dropout()), (torch.zeros(1, 2, 5, 5),))
+    with pytest.raises(tvm_passes.Error, match="Dropout '0' cannot be imported in training mode"):
         tvm_passes.compile(program)

@@ -1,0 +1,1 @@
+"""`torch.export` programs, against PyTorch itself in float64."""

@@ -1,0 +1,69 @@
+"""A bundle's shared library as it lies in its folder, so that the file that ships can be run."""
+
+from __future__ import annotations
+
+import json
+import math
+import re
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from ...errors import Error, reported_as
+from ...files import temporary_folder
+from ..toolchain import Toolchain
+from .source import MARK
+from .steps import Port
+
+_PORT = re.compile(r"^/\* (\w+): (\w+), of shape (\[[\d, ]*\]) \*/", re.MULTILINE)
+
+
+@dataclass(frozen=True)
+class Written:
+    library: Path
+    name: str
+    inputs: list[Port]
+    outputs: list[Port]
+    """As the header names them, which is not as the model does."""
+    threads: int
+
+    @staticmethod
+    def of(library: Path, threads: int) -> Written | None:
+        """None unless `library` is a `libNAME.so` that has our `NAME.h` beside it."""
+        name = library.name.removeprefix("lib").removesuffix(".so")
+        if (
+            library.name != f"lib{name}.so"
+            or not (header := library.with_name(f"{name}.h")).exists()
+        ):
+            return None
+        with reported_as(f"cannot read {header}"):
+            if MARK not in (text := header.read_text()):
+                return None
+            ports = [_port(*found) for found in _PORT.findall(text)]
+        inputs = [p for p in ports if re.search(rf"const \w+ \*{p.name}\b", text)]
+        return Written(library, name, inputs, ports[len(inputs) :], threads)
+
+    def put_example(self, folder: Path, toolchain: Toolchain, has_glibc: bool) -> None:
+        """The program, and the library that it loads from its own folder."""
+        if not has_glibc:
+            raise Error(
+                f"to run {self.library} the emulator needs the target's glibc: install Debian's "
+                "libc6-arm64-cross or its like, or use --ssh"
+            )
+        with reported_as(f"cannot read {self.library}"):
+            shutil.copy(self.library, folder)
+        source = self.library.resolve().with_name(f"{self.name}_example.c")
+        flags = "-L", folder, f"-l{self.name}", "-Wl,-rpath,$ORIGIN", "-pthread", "-lm"
+        with temporary_folder() as build:
+            try:
+                toolchain.cc(build, "-O2", "-o", folder / "example", source, *flags)
+            except Error as error:
+                problem = f"cannot link {self.library} for {toolchain.triple} (is --target right?)"
+                raise Error(f"{problem}: {error}") from error
+
+
+def _port(name: str, dtype: str, sizes: str) -> Port:
+    shape = tuple(json.loads(sizes))
+    return Port(name, dtype, shape, math.prod(shape) * np.dtype(dtype).itemsize)
