@@ -2,6 +2,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 RELAY := TOPHUB_LOCATION=NONE .venv-relay/bin
 TORCH ?= torch==2.13.0
+# The slow tests lie together, so without stealing one worker ends minutes before the other.
+PYTEST := pytest -q -n 2 --dist worksteal
 
 .PHONY: demo test test-tools test-relax test-cuda test-relay lint wheel-check
 .PHONY: bench bench-scaling bench-kernels bench-folding bench-relay bench-bundle gpu
@@ -9,19 +11,21 @@ TORCH ?= torch==2.13.0
 demo: .venv/installed
 	$(BIN)/tvm-passes demo
 
-test: test-tools lint test-relax test-cuda test-relay
+test: test-tools lint
+	$(MAKE) --jobs 2 .venv/installed-peers .venv-relay/installed
+	$(MAKE) test-relax test-cuda test-relay
 
 test-tools:
 	@tests/set_up.sh
 
 test-relax: test-tools .venv/installed-dev .venv/installed-peers
-	$(BIN)/pytest -q -n 2
+	$(BIN)/$(PYTEST)
 
 test-cuda: .venv/installed-dev
-	$(BIN)/pytest -q -n 2 tests/cuda
+	$(BIN)/$(PYTEST) tests/cuda
 
 test-relay: test-tools .venv-relay/installed
-	$(RELAY)/pytest -q -n 2 tests/relay
+	$(RELAY)/$(PYTEST) tests/relay
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
