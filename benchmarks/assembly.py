@@ -6,12 +6,12 @@ import tvm
 
 import tvm_passes
 from tvm_passes.kernels import cpu
-from tvm_passes.kernels.array import Array
-from tvm_passes.kernels.conv import Conv
-from tvm_passes.kernels.formula import Formula, Step
-from tvm_passes.kernels.machine import Machine
-from tvm_passes.kernels.source import Source
-from tvm_passes.kernels.window import Window
+from tvm_passes.kernels.cpu.machine import Machine
+from tvm_passes.kernels.specs.array import Array
+from tvm_passes.kernels.specs.conv import Conv
+from tvm_passes.kernels.specs.formula import Formula, Step
+from tvm_passes.kernels.specs.source import Source
+from tvm_passes.kernels.specs.window import Window
 from tvm_passes.relax.fit import fit_to
 
 LAYERS = {

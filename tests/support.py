@@ -14,8 +14,8 @@ from tvm import relax
 import tvm_passes
 from tests import reference
 from tvm_passes.fold.plan import Options
+from tvm_passes.kernels.cpu.machine import Machine
 from tvm_passes.kernels.cuda import Gpu
-from tvm_passes.kernels.machine import Machine
 from tvm_passes.onnx.batch_norm import explain
 from tvm_passes.onnx.known import Known
 from tvm_passes.onnx.read import read, signature_of

@@ -10,8 +10,9 @@ from tvm import relax, te
 from . import ops
 from ._tvm import keeping_errors
 from .errors import Error
-from .kernels import calls, definitions, registry
-from .kernels.array import working_dtype
+from .kernels import registry
+from .kernels.specs.array import working_dtype
+from .kernels.te import calls, definitions
 from .relax.fallback import KERNEL
 from .relax.values import dtype, ints, is_static
 

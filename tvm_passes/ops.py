@@ -18,14 +18,15 @@ from tvm.target import Target
 from ._tvm import PrimFunc, tir
 from .deploy import profile
 from .errors import Error
-from .kernels import backends, calls, definitions
-from .kernels.array import FLOATS, Array, working_dtype
-from .kernels.attributes import Attributes
-from .kernels.copy import Copy
-from .kernels.formula import Formula, Step
-from .kernels.planes import GlobalPool, InstanceNorm, InstanceNormGrad
-from .kernels.pool import Axis, pool_spec, sliding_axes
-from .kernels.source import Source
+from .kernels import backends
+from .kernels.specs.array import FLOATS, Array, working_dtype
+from .kernels.specs.attributes import Attributes
+from .kernels.specs.copy import Copy
+from .kernels.specs.formula import Formula, Step
+from .kernels.specs.pool import Axis, pool_spec, sliding_axes
+from .kernels.specs.reductions import GlobalPool, InstanceNorm, InstanceNormGrad
+from .kernels.specs.source import Source
+from .kernels.te import calls, definitions
 
 __all__ = [
     "avg_pool",

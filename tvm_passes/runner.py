@@ -15,7 +15,7 @@ from tvm import relax
 from .arena import ALIGNMENT
 from .deploy.library import Manifest
 from .errors import Error
-from .kernels.array import FLOATS
+from .kernels.specs.array import FLOATS
 
 _WORTH_SHARING = 64 << 10
 """Bytes. Copying a smaller array costs no more than sharing it."""

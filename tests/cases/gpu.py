@@ -1,14 +1,14 @@
 """A spec for each launch plan of each CUDA kernel."""
 
-from tvm_passes.kernels.array import Array
-from tvm_passes.kernels.conv import Conv
-from tvm_passes.kernels.copy import Copy
-from tvm_passes.kernels.dense import Dense
-from tvm_passes.kernels.formula import Formula, Step
-from tvm_passes.kernels.planes import GlobalPool, InstanceNorm, InstanceNormGrad
-from tvm_passes.kernels.pool import Axis, Pool
-from tvm_passes.kernels.source import Source
-from tvm_passes.kernels.window import Window
+from tvm_passes.kernels.specs.array import Array
+from tvm_passes.kernels.specs.conv import Conv
+from tvm_passes.kernels.specs.copy import Copy
+from tvm_passes.kernels.specs.dense import Dense
+from tvm_passes.kernels.specs.formula import Formula, Step
+from tvm_passes.kernels.specs.pool import Axis, Pool
+from tvm_passes.kernels.specs.reductions import GlobalPool, InstanceNorm, InstanceNormGrad
+from tvm_passes.kernels.specs.source import Source
+from tvm_passes.kernels.specs.window import Window
 
 SPECS = {}
 

@@ -8,7 +8,7 @@ from tvm_passes import Error
 from tvm_passes.compare.net import Net
 from tvm_passes.deploy import cpu
 from tvm_passes.deploy.profile import resolve, shipped
-from tvm_passes.kernels.machine import Machine
+from tvm_passes.kernels.cpu.machine import Machine
 
 CLEAN = 'format = 1\ntriple = "x86_64-linux-gnu"\ncpu = "haswell"\n'
 

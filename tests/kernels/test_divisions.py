@@ -9,7 +9,7 @@ from tvm import te
 from tests import strategies
 from tests.support import MACHINES, check
 from tvm_passes.compare.net import Net
-from tvm_passes.kernels.cpu.generic import schedule
+from tvm_passes.kernels.te.llvm import schedule
 
 
 def test_a_wrapped_pad_of_an_upsampling():

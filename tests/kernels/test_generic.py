@@ -5,7 +5,7 @@ from tvm import te, topi
 
 from tests.support import MACHINES, check, inputs_for
 from tvm_passes.compare.net import Net
-from tvm_passes.kernels.cpu.generic import schedule
+from tvm_passes.kernels.te.llvm import schedule
 
 
 def _axes(net, *axes):

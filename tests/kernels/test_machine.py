@@ -5,7 +5,7 @@ import tvm
 
 import tvm_passes
 from benchmarks.assembly import LAYERS, MULTIPLY, inner_loop
-from tvm_passes.kernels.machine import Machine
+from tvm_passes.kernels.cpu.machine import Machine
 
 WINOGRAD, DIRECT, *_ = LAYERS
 

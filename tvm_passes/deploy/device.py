@@ -15,7 +15,7 @@ from tvm.target import Target
 
 from ..errors import Error, reported_as
 from ..files import temporary_folder
-from ..kernels.machine import notes
+from ..kernels.cpu.machine import notes
 from . import cpu
 from .bundle import Bundle
 from .bundle.written import Written

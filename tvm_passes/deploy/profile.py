@@ -15,7 +15,7 @@ from typing import Any
 from tvm.target import Target, codegen
 
 from ..errors import Error, reported_as
-from ..kernels.machine import with_notes
+from ..kernels.cpu.machine import with_notes
 from . import cpu
 
 FORMAT = 1

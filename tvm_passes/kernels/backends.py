@@ -8,15 +8,15 @@ from tvm.target import Target
 
 from .._tvm import PrimFunc
 from . import cpu, cuda
-from .array import Array, Shape, working_dtype
 from .cpu import Spec
-from .cpu import generic as cpu_generic
-from .cpu.loops import parallel_loops
-from .cuda import generic as cuda_generic
+from .cpu.machine import Machine
+from .cpu.tasks import parallel_loops
 from .kernel import Kernel
-from .machine import Machine
-from .pair import Pair
-from .recurrent import Recurrent, recurrence
+from .specs.array import Array, Shape, working_dtype
+from .specs.fused import Pair
+from .te import cuda as cuda_generic
+from .te import llvm as cpu_generic
+from .tir.recurrent import Recurrent, recurrence
 
 KINDS = ("llvm", "cuda")
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from .._tvm import PrimFunc
-from .array import Array
-from .weights import Packing
+from .packing import Packing
+from .specs.array import Array
 
 CPU_ONLY = "tvm_passes.cpu_only"
 """An attribute of a kernel that an importer wrote for the CPU: what the user knows it as."""

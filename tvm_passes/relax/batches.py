@@ -13,7 +13,7 @@ from itertools import groupby
 import tvm
 from tvm import relax
 
-from ..kernels.machine import Machine
+from ..kernels.cpu.machine import Machine
 from . import parts
 from .elementwise import term
 from .graph import Call, Graph, functions, map_blocks, tidied

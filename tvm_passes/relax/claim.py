@@ -15,17 +15,17 @@ import numpy as np
 import tvm
 from tvm import relax
 
-from ..kernels.array import Array
 from ..kernels.backends import Backend
-from ..kernels.conv import Conv
-from ..kernels.copy import Copy
 from ..kernels.cpu import Spec
-from ..kernels.formula import Formula, read_formula
 from ..kernels.kernel import Kernel
-from ..kernels.pair import Pair
-from ..kernels.planes import InstanceNorm
-from ..kernels.source import Source
-from ..kernels.weights import Packing
+from ..kernels.packing import Packing
+from ..kernels.specs.array import Array
+from ..kernels.specs.conv import Conv
+from ..kernels.specs.copy import Copy
+from ..kernels.specs.formula import Formula, read_formula
+from ..kernels.specs.fused import Pair
+from ..kernels.specs.reductions import InstanceNorm
+from ..kernels.specs.source import Source
 from .constants import to_relax
 from .elementwise import term
 from .fuse import Fusion, fusions, pairs

@@ -8,7 +8,7 @@ from collections.abc import Callable
 import tvm
 from tvm import relax
 
-from ..kernels.formula import OPERATORS, Term
+from ..kernels.specs.formula import OPERATORS, Term
 from .graph import Graph
 from .values import is_static
 

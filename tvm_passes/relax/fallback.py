@@ -10,10 +10,11 @@ from tvm import relax
 
 from .._tvm import PrimFunc, contains, keeping_errors, map_nodes, tir
 from ..errors import Error
-from ..kernels import calls, registry
+from ..kernels import registry
 from ..kernels.backends import Backend, Cpu
 from ..kernels.kernel import CPU_ONLY
-from ..kernels.recurrent import Recurrent
+from ..kernels.te import calls
+from ..kernels.tir.recurrent import Recurrent
 from .constants import to_relax
 from .graph import Graph, own_functions, rule_pass, tidied, with_defaults
 

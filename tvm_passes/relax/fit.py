@@ -18,7 +18,7 @@ from .._tvm import (
     tir,
 )
 from ..errors import Error
-from ..kernels import functions as fn
+from ..kernels.tir import functions as fn
 
 _IS_32_BIT_ARM = "v4t"
 

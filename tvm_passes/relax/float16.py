@@ -11,7 +11,7 @@ from collections.abc import Collection, Iterator
 import tvm
 from tvm import relax
 
-from ..kernels.formula import OPERATORS
+from ..kernels.specs.formula import OPERATORS
 from .constants import to_relax
 from .graph import Graph, functions, map_blocks, tidied
 from .values import ADAPTIVE_POOLS, AVERAGE_POOLS, NARROW_FLOATS, RESHAPES, dtype

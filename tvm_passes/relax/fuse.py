@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from tvm import relax
 
-from ..kernels.source import Remap
+from ..kernels.specs.source import Remap
 from .elementwise import term
 from .graph import Graph
 from .operators import Operator, read_operator, read_remap

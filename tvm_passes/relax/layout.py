@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import tvm
 from tvm import relax
 
-from ..kernels.array import Array, ceil_div
+from ..kernels.specs.array import Array, ceil_div
 from . import parts
 from .graph import Call, Graph
 from .values import dtype, ints, plane_letters, shape

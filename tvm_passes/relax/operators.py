@@ -8,16 +8,16 @@ from dataclasses import dataclass, field
 import numpy as np
 from tvm import relax
 
-from ..kernels.array import Array
-from ..kernels.conv import Conv
 from ..kernels.cpu import Spec
-from ..kernels.dense import Dense
-from ..kernels.formula import Formula
-from ..kernels.planes import GlobalPool, InstanceNorm
-from ..kernels.pool import adaptive_axes, is_global, pool_spec, sliding_axes
-from ..kernels.source import Pad, Remap, Repeat, Source, Spread
-from ..kernels.window import Window
-from ..kernels.winograd import needs_direct_sums
+from ..kernels.cpu.conv.transforms import needs_direct_sums
+from ..kernels.specs.array import Array
+from ..kernels.specs.conv import Conv
+from ..kernels.specs.dense import Dense
+from ..kernels.specs.formula import Formula
+from ..kernels.specs.pool import adaptive_axes, is_global, pool_spec, sliding_axes
+from ..kernels.specs.reductions import GlobalPool, InstanceNorm
+from ..kernels.specs.source import Pad, Remap, Repeat, Source, Spread
+from ..kernels.specs.window import Window
 from .constants import to_relax
 from .graph import Call, Graph
 from .values import (

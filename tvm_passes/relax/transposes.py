@@ -13,7 +13,7 @@ from typing import Any
 import tvm
 from tvm import relax
 
-from ..kernels.formula import OPERATORS
+from ..kernels.specs.formula import OPERATORS
 from .constants import to_relax
 from .graph import Call, Graph, functions, map_blocks, tidied
 from .values import RESHAPES, dtype, ints, plane_letters, shape, static_shape

@@ -8,7 +8,7 @@ from typing import Any
 import tvm
 from tvm import relax
 
-from ..kernels.array import FLOATS
+from ..kernels.specs.array import FLOATS
 
 CONVS = ("conv1d", "conv2d", "conv3d")
 TRANSPOSED_CONVS = tuple(f"{conv}_transpose" for conv in CONVS)

@@ -11,13 +11,13 @@ import numpy as np
 import tvm
 from tvm import relay
 
-from ..kernels.array import FLOATS, Array
 from ..kernels.backends import Backend
-from ..kernels.formula import Formula, read_formula
-from ..kernels.planes import InstanceNorm
-from ..kernels.pool import adaptive_axes, pool_spec, sliding_axes
-from ..kernels.source import Source
-from ..kernels.window import Window
+from ..kernels.specs.array import FLOATS, Array
+from ..kernels.specs.formula import Formula, read_formula
+from ..kernels.specs.pool import adaptive_axes, pool_spec, sliding_axes
+from ..kernels.specs.reductions import InstanceNorm
+from ..kernels.specs.source import Source
+from ..kernels.specs.window import Window
 from . import operators
 from .epilogue import epilogue, is_static, term
 from .graph import (

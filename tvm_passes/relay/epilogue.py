@@ -5,8 +5,8 @@ from __future__ import annotations
 import heapq
 from collections.abc import Callable
 
-from ..kernels.array import FLOATS
-from ..kernels.formula import OPERATORS, Term
+from ..kernels.specs.array import FLOATS
+from ..kernels.specs.formula import OPERATORS, Term
 from .graph import Expr, Graph, dtype, operator, sizes
 
 _MAX_GROUP = 32

@@ -15,10 +15,10 @@ from tvm.relay.op import op as registry
 
 from .._tvm import arguments
 from ..kernels import backends
-from ..kernels.planes import GlobalPool, InstanceNorm
-from ..kernels.pool import Pool
 from ..kernels.registry import key_of
 from ..kernels.registry import spec_of as kernel_spec
+from ..kernels.specs.pool import Pool
+from ..kernels.specs.reductions import GlobalPool, InstanceNorm
 from .graph import Expr
 
 KINDS = ("instance_norm", "max_pool", "average_pool", "global_max_pool", "global_average_pool")

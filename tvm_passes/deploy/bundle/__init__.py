@@ -13,7 +13,7 @@ from tvm.target import Target
 from ... import arena
 from ...errors import Error
 from ...files import temporary_files
-from ...kernels.machine import Machine
+from ...kernels.cpu.machine import Machine
 from ...signature import Signature
 from .. import cpu
 from ..toolchain import Toolchain

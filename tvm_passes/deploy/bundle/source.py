@@ -10,7 +10,7 @@ from string import Template
 
 from ...arena import ALIGNMENT, Block, aligned
 from ...errors import Error
-from ...kernels.winograd import weight_transform
+from ...kernels.cpu.conv.transforms import weight_transform
 from .stages import Stage
 from .steps import Place, Port, Steps, View
 from .weights import Constant, Weights

@@ -14,7 +14,7 @@ from tvm import tirx as tir
 from ..._tvm import calls_runtime, operator
 from ...arena import ALIGNMENT, Block
 from ...errors import Error
-from ...kernels.winograd import TRANSFORMED
+from ...kernels.cpu.conv.transforms import TRANSFORMED
 from ...signature import Signature
 from .stages import Stage, size_of, split
 from .weights import Constant, Weights

@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 
 from ...arena import aligned
-from ...kernels.winograd import Transform, weight_transform
+from ...kernels.cpu.conv.transforms import Transform, weight_transform
 
 
 @dataclass(frozen=True, eq=False)

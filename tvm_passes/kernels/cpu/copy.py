@@ -6,13 +6,13 @@ import math
 from collections.abc import Sequence
 
 from ..._tvm import Expr
-from ..array import Lane, Point, ceil_div, tile_start, working_dtype
-from ..code import Vector
-from ..copy import Copy
 from ..kernel import Kernel
-from ..machine import Machine
-from .loops import TASK_ROW
-from .vectors import VectorCode
+from ..specs.array import Lane, Point, ceil_div, tile_start, working_dtype
+from ..specs.copy import Copy
+from ..tir.builder import Vector
+from .builder import VectorCode
+from .machine import Machine
+from .tasks import TASK_ROW
 
 
 def kernel(spec: Copy, machine: Machine) -> Kernel:

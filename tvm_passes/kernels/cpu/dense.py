@@ -8,13 +8,13 @@ from functools import partial
 import numpy as np
 
 from ..._tvm import Expr
-from ..array import Array, Point, ceil_div, product_dtype, tile_start, unravel, working_dtype
-from ..dense import Dense
 from ..kernel import Kernel
-from ..machine import Machine
-from ..weights import Packing
-from .products import Tile, accumulate
-from .vectors import VectorCode
+from ..packing import Packing
+from ..specs.array import Array, Point, ceil_div, product_dtype, tile_start, unravel, working_dtype
+from ..specs.dense import Dense
+from .builder import VectorCode
+from .machine import Machine
+from .microkernel import Tile, accumulate
 
 
 def _tile_columns(width: int, weights: np.ndarray) -> np.ndarray:

@@ -13,14 +13,14 @@ from collections.abc import Callable, Sequence
 from functools import cache, partial, reduce
 
 from ..._tvm import Expr, index, tir
-from .. import functions as fn
-from ..array import Point, ceil_div, working_dtype
-from ..code import Vector
 from ..kernel import Kernel
-from ..machine import Machine
-from ..pool import Axis, Pool
-from .loops import TASK_ROW
-from .vectors import Cells, VectorCode, halves, power_of_two
+from ..specs.array import Point, ceil_div, working_dtype
+from ..specs.pool import Axis, Pool
+from ..tir import functions as fn
+from ..tir.builder import Vector
+from .builder import Cells, VectorCode, halves, power_of_two
+from .machine import Machine
+from .tasks import TASK_ROW
 
 _UNROLLED_ROWS = 9
 _MAX_VECTORS = 160

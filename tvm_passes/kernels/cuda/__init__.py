@@ -6,14 +6,16 @@ from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
 
-from ..conv import Conv
-from ..copy import Copy
-from ..dense import Dense
 from ..kernel import Kernel
-from ..planes import GlobalPool, InstanceNorm, InstanceNormGrad
-from ..pool import Pool
-from . import copy, planes, pool, products
-from .threads import Gpu
+from ..specs.conv import Conv
+from ..specs.copy import Copy
+from ..specs.dense import Dense
+from ..specs.pool import Pool
+from ..specs.reductions import GlobalPool, InstanceNorm, InstanceNormGrad
+from . import copy, pool
+from . import gemm as products
+from . import reductions as planes
+from .builder import Gpu
 
 __all__ = ["Gpu", "kernel"]
 

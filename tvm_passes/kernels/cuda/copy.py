@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from ..._tvm import Expr
-from ..array import Array, Point
-from ..copy import Copy
 from ..kernel import Kernel
-from .threads import Gpu, ThreadCode, widest
+from ..specs.array import Array, Point
+from ..specs.copy import Copy
+from .builder import Gpu, ThreadCode, widest
 
 
 @contextmanager

@@ -11,12 +11,12 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 
 from ..._tvm import Expr, index, tir
-from .. import functions as fn
-from ..array import Point, working_dtype
-from ..code import Vector
 from ..kernel import Kernel
-from ..pool import Pool
-from .threads import Gpu, ThreadCode, widest
+from ..specs.array import Point, working_dtype
+from ..specs.pool import Pool
+from ..tir import functions as fn
+from ..tir.builder import Vector
+from .builder import Gpu, ThreadCode, widest
 
 _HELD_CELLS = 40
 _UNROLLED_TAPS = 7

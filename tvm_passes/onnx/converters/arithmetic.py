@@ -9,7 +9,7 @@ import numpy as np
 from tvm import relax
 
 from ..._tvm import Expr, dtype_of, tir
-from ...kernels import functions as fn
+from ...kernels.tir import functions as fn
 from ...relax.constants import to_relax
 from ...relax.values import cast
 from ..guards import holds

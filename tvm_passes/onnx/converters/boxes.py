@@ -6,7 +6,7 @@ import numpy as np
 import tvm
 from tvm import relax
 
-from ...kernels.boxes import suppression
+from ...kernels.tir.suppression import suppression
 from ...relax.constants import to_relax
 from ..node import Node
 

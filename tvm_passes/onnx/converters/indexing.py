@@ -11,7 +11,7 @@ from tvm import relax, te
 from ... import limits
 from ..._tvm import Expr, tir
 from ...fold.affine import along
-from ...kernels.array import ravel
+from ...kernels.specs.array import ravel
 from ...relax.constants import to_relax
 from ...relax.values import cast, dtype
 from ..dynamic import size_along

@@ -7,7 +7,7 @@ from tvm import relax
 
 from ..._tvm import Expr, tir
 from ...fold.affine import along
-from ...kernels import functions as fn
+from ...kernels.tir import functions as fn
 from ...relax.values import NARROW_FLOATS, cast
 from ..node import Node, Value, whole
 from .casts import readable

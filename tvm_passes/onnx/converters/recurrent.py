@@ -9,7 +9,7 @@ import numpy as np
 from tvm import relax
 
 from ...kernels import registry
-from ...kernels.recurrent import (
+from ...kernels.tir.recurrent import (
     ACTIVATIONS,
     GATES,
     LANES,

@@ -8,7 +8,7 @@ from functools import partial
 import numpy as np
 from tvm import relax, te
 
-from ...kernels import sampling
+from ...kernels.te import sampling
 from ...relax.constants import to_relax
 from ..dynamic import size_along
 from ..guards import checked_indices

@@ -10,7 +10,7 @@ from tvm import relax, te
 
 from ... import limits
 from ..._tvm import Expr, index, tir
-from ...kernels import functions as fn
+from ...kernels.tir import functions as fn
 from ...relax.constants import to_relax
 from ...relax.values import PAD_MODES
 from ..dynamic import size_along, symbolic

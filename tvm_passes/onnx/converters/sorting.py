@@ -9,7 +9,7 @@ import numpy as np
 from tvm import relax, te
 
 from ..._tvm import Expr, tir
-from ...kernels import functions as fn
+from ...kernels.tir import functions as fn
 from ...relax.values import dtype
 from ..dynamic import size_along, symbolic
 from ..node import Node, Value, dims_of, unless, whole

@@ -11,11 +11,11 @@ from tvm import relax, te
 from ... import limits
 from ..._tvm import Expr, tir
 from ...fold.affine import along
-from ...kernels.array import clamped, ravel, reduce_axes
-from ...kernels.attributes import Attributes
-from ...kernels.definitions import pool_indices
-from ...kernels.pool import sliding_axes
-from ...kernels.window import Window
+from ...kernels.specs.array import clamped, ravel, reduce_axes
+from ...kernels.specs.attributes import Attributes
+from ...kernels.specs.pool import sliding_axes
+from ...kernels.specs.window import Window
+from ...kernels.te.definitions import pool_indices
 from ...relax.values import AVERAGE_POOLS, CONVS, MAX_POOLS, TRANSPOSED_CONVS
 from ..guards import within
 from ..node import Node, Value

@@ -1,0 +1,155 @@
+"""Code for a CPU: threads, and moving values between the lanes of vectors."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+
+from ..._tvm import Expr, dtype_of, index, on_stack, prefetch, sealed, tir
+from ..kernel import Kernel
+from ..packing import Packing
+from ..specs.array import Array, Point, ceil_div, ravel, unravel
+from ..tir.builder import Code, Memory, Vector
+from ..tir.divisions import with_safe_divisions
+from ..tir.lets import without_lets
+from .machine import Machine
+from .tasks import PARALLEL_WORK
+
+LINE = 64
+"""Bytes of a cache line."""
+_TASKS_PER_CORE = 16
+"""Enough for an uneven deal not to matter."""
+_AHEAD_BYTES = 8 << 10
+"""A quarter of the smallest L1 cache, and more than arrives in the time of a miss."""
+
+Place = tuple[Vector, int]
+"""A vector, and a lane of it."""
+Cells = tuple[int, ...]
+
+
+def power_of_two(at_most: int) -> int:
+    return 1 << max(at_most, 1).bit_length() - 1
+
+
+def halves(window: Cells) -> tuple[Cells, Cells]:
+    """A head whose length is a power of two, and the rest."""
+    cut = power_of_two(len(window) - 1)
+    return window[:cut], window[cut:]
+
+
+def whole(vector: Vector) -> Expr:
+    if vector.lanes == 1:
+        return vector[0]
+    return vector.buffer[tir.Ramp(index(vector.start), index(1), vector.lanes)]
+
+
+class VectorCode(Code):
+    def __init__(self, machine: Machine) -> None:
+        super().__init__()
+        self.machine = machine
+
+    def kernel(self, name: str, output: Array, *weights: Packing) -> Kernel:
+        func = without_lets(with_safe_divisions(on_stack(self.function())))
+        return Kernel(name, sealed(func), output, weights)
+
+    @contextmanager
+    def grid(self, extents: Sequence[int], work: int) -> Iterator[tuple[Expr, ...]]:
+        """Nested loops. If `work` vector operations are worth it, threads share the outer ones."""
+        shared, enough = 0, _TASKS_PER_CORE * self.machine.cores
+        while work >= PARALLEL_WORK and shared < len(extents):
+            if math.prod(extents[: (shared := shared + 1)]) >= enough:
+                break
+        tasks = self.loop(math.prod(extents[:shared]), tir.ForKind.PARALLEL)
+        with tasks as task, self.loops(*extents[shared:]) as inner:
+            yield (*unravel(task, extents[:shared]), *inner)
+
+    def is_large(self, memory: Memory) -> bool:
+        """Whether the kernel before this one will not have left it in the core's cache."""
+        return memory.array.bytes > self.machine.l2_bytes // 2
+
+    def fetch_ahead(self, memories: Sequence[Memory], point: Point, to_write: bool = False) -> None:
+        """For arrays that a loop runs through. A core's own prefetch stops at the end of a page."""
+        large = list(filter(self.is_large, memories))
+        for memory in large:
+            array, ahead = memory.array, _AHEAD_BYTES // (len(large) + to_write)
+            position = ravel(array.index(point, broadcast=True), array.stored_shape)
+            self.emit(prefetch(memory.at(position + ahead // array.itemsize), to_write))
+
+    def fetch(self, memory: Memory, offset: Expr) -> None:
+        """Into L2, where it displaces nothing that the loop at hand needs."""
+        self.emit(prefetch(memory.at(offset), False, level=2))
+
+    def fetch_all(self, memory: Memory, start: Expr, size: int) -> None:
+        line = LINE // memory.array.itemsize
+        with self.unrolled(ceil_div(size, line)) as i:
+            self.fetch(memory, start + i * line)
+
+    def constants(self, values: Sequence[float], dtype: str) -> Vector:
+        each = {value: self.filled(len(values), value, dtype) for value in dict.fromkeys(values)}
+        return self.gathered([(each[value], i) for i, value in enumerate(values)], 0, dtype)
+
+    def gathered(self, places: Sequence[Place | None], fill: float, dtype: str) -> Vector:
+        """A vector of the values in `places`, and `fill` where there is none."""
+        sources = list(dict.fromkeys(place[0] for place in places if place))
+        if not sources:
+            return self.filled(len(places), fill, dtype)
+        first = sources[0]
+        if places == [(first, lane) for lane in range(first.lanes)]:
+            return first
+        if len(places) == 1:
+            return self.vector(1, lambda _: first[places[0][1]] if places[0] else None)
+        parts, starts, end = [], {}, 0
+        for source in sources:
+            parts.append(whole(source))
+            starts[source], end = end, end + source.lanes
+        if not all(places):
+            parts.append(whole(self.filled(first.lanes, fill, dtype)))
+        lanes = [tir.const(starts[p[0]] + p[1] if p else end, "int32") for p in places]
+        vector = self.local(len(lanes), dtype)
+        self.emit(tir.BufferStore(vector.buffer, tir.Shuffle(parts, lanes), whole(vector).indices))
+        return vector
+
+    def joined(self, vectors: Sequence[Vector]) -> Vector:
+        places = [(vector, lane) for vector in vectors for lane in range(vector.lanes)]
+        return self.gathered(places, 0, dtype_of(vectors[0][0]))
+
+    def reduced(
+        self,
+        batches: Sequence[Sequence[Cells]],
+        places: Mapping[int, Place],
+        combine: Callable[[Expr, Expr], Expr],
+        identity: float,
+        lanes: int,
+    ) -> list[Vector]:
+        """For each batch a vector, with a lane for each of its windows, all of one length.
+
+        A window is its `halves` combined. Neighbouring windows share such parts, which are computed
+        once, in vectors of at most `lanes`.
+        """
+        dtype = dtype_of(next(iter(places.values()))[0][0])
+        known: dict[Cells, Place] = {(cell,): place for cell, place in places.items()}
+
+        def gather(windows: Sequence[Cells]) -> Vector:
+            return self.gathered([known.get(window) for window in windows], identity, dtype)
+
+        def compute(windows: Sequence[Cells]) -> Vector:
+            if len(windows[0]) == 1:
+                return gather(windows)
+            return self.map(combine, *map(gather, zip(*map(halves, windows), strict=True)))
+
+        parts: dict[int, set[Cells]] = {}
+        work = [window for batch in batches for window in batch]
+        while work:
+            for part in halves(work.pop()):
+                if len(part) > 1 and part not in parts.setdefault(len(part), set()):
+                    parts[len(part)].add(part)
+                    work.append(part)
+        for _, equal in sorted(parts.items()):
+            windows = sorted(equal)
+            width = min(lanes, power_of_two(2 * len(windows) - 1))
+            for start in range(0, len(windows), width):
+                batch = windows[start : start + width]
+                vector = compute(batch + batch[-1:] * (width - len(batch)))
+                known.update((window, (vector, lane)) for lane, window in enumerate(batch))
+        return [compute(batch) for batch in batches]

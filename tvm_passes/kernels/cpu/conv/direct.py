@@ -1,0 +1,209 @@
+"""The loops of a direct convolution.
+
+An input that is not stored as they read it (one with borders, a prologue or an upsampling) is made
+box by box, in the thread's cache. A tile fetches what the tiles after it will need.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from operator import add
+
+from ...._tvm import Expr, index, tir
+from ...kernel import Kernel
+from ...specs.array import Lane, Point, Shape, ceil_div, product_dtype, ravel, tile_start, unravel
+from ...specs.conv import Conv
+from ...tir.builder import Vector
+from ..builder import VectorCode
+from ..machine import Machine
+from ..microkernel import Stream, Sums, Tile, accumulate, hidden, next_panel
+from ..tasks import MIN_LANES
+from .cache_tiles import corner_of, grid_of
+from .direct_plan import Direct, Narrow, best
+from .regions import Region, staged
+
+
+@dataclass(frozen=True, eq=False)
+class _Place:
+    """Where a register tile lies."""
+
+    image: Expr
+    channels: Expr
+    """The number of its tile of them."""
+    phase: Sequence[Expr]
+    pixel: Callable[[Expr], list[Expr]]
+    """The position of each of its rows."""
+    number: Expr
+    """Among the tiles of pixels in its box."""
+
+
+class Loops:
+    """Making them declares the kernel's inputs."""
+
+    def __init__(self, code: VectorCode, direct: Direct, tile: Tile, box: Shape) -> None:
+        self.code, self.direct, self.conv = code, direct, direct.conv
+        self.tile, self.box = tile, box
+        self.packing = direct.packing(tile)
+        self.operands = code.arguments(self.conv.source.formula.operands, "x")
+        self.weights = code.argument(self.packing.array, "weights")
+        self.extras = code.arguments(self.conv.epilogue.operands, "y")
+        self.pixel_tiles = direct.pixel_tiles(tile, box)
+        self.in_row = not direct.crosses_rows(tile, box)
+        self.zeros = [0] * len(box)
+        self.one = hidden(1) if direct.window.kernel[-1] > 1 else 1
+        """If LLVM saw that neighbours read the same cells, it would keep those, and spill."""
+
+    def input(self, image: Expr, corner: Sequence[Expr]) -> Region:
+        """What the box at `corner` reads."""
+        direct = self.direct
+        if direct.source.stored:
+            return Region(self.operands[0])
+        origin = (image, 0, *direct.window.cell(corner, self.zeros))
+        return staged(self.code, direct.source, self.operands, direct.band(self.box), origin)
+
+    def compute(
+        self, x: Region, y: Region, image: Expr, corner: Sequence[Expr], channels: Expr
+    ) -> None:
+        """One tile of channels, over the box."""
+        code = self.code
+        with code.loops(*self.direct.phases.counts) as phase, code.loops(*self.pixel_tiles) as at:
+            pixel, number = self._pixels(corner, at), ravel(at, self.pixel_tiles)
+            place = _Place(image, channels, phase, pixel, number)
+            self._finish(self._sums(x, y, place), y, place)
+
+    def _pixels(self, corner: Sequence[Expr], at: Sequence[Expr]) -> Callable[[Expr], list[Expr]]:
+        """Those of a tile within one row are at fixed offsets, which saves registers."""
+        code, box, rows = self.code, self.box, self.tile.rows
+        if self.in_row:
+            within = (*at[:-1], tile_start(at[-1], rows, box[-1]))
+            *row, column = map(code.number, map(add, corner, within))
+            return lambda i: [*row, column + i]
+
+        def position(axis: int, i: Expr) -> Expr:
+            pixel = tir.min(at[0] * rows + i, index(math.prod(box) - 1))
+            return corner[axis] + unravel(pixel, box)[axis]
+
+        held = [code.numbers(rows, partial(position, axis)) for axis in range(len(box))]
+        return lambda i: [each[i] for each in held]
+
+    def _offset(self, x: Region, image: Expr, block: Expr, lane: Expr, cell: list[Expr]) -> Expr:
+        array = x.memory.array
+        channel = Lane(block, lane, array.block) if array.block > 1 else block
+        is_flattened = len(cell) < len(array.shape[2:])
+        return x.offset(Point((image, channel, *cell), array.shape[2:] if is_flattened else None))
+
+    def _windows(self, x: Region, place: _Place) -> Callable[[Expr], Expr]:
+        """The offset at which each pixel's window starts."""
+        window = self.direct.window
+
+        def offset(i: Expr) -> Expr:
+            return self._offset(x, place.image, 0, 0, window.cell(place.pixel(i), self.zeros))
+
+        if not self.in_row:
+            return self.code.numbers(self.tile.rows, offset).__getitem__
+        first = self.code.number(offset(0))
+        return lambda i: first + i * (window.strides[-1] * self.direct.block)
+
+    def _within(self, x: Region, place: _Place, run: Expr, tap: Sequence[Expr], k: Expr) -> Expr:
+        """The offset in a window of a tap of the channel `k` of a run."""
+        direct, groups = self.direct, self.conv.groups
+        if groups > 1:
+            group = place.channels // (direct.channel_tiles(self.tile) // groups)
+            run = group * (self.conv.depth // direct.run) + run
+        runs = direct.block // direct.run
+        tap = self.zeros if direct.is_flat else direct.phases.in_window(place.phase, tap)
+        cell = direct.window.cell(self.zeros, [*tap[:-1], tap[-1] * self.one])
+        return self._offset(Region(x.memory), 0, run // runs, run % runs * direct.run + k, cell)
+
+    def _sums(self, x: Region, y: Region, place: _Place) -> Sums:
+        code, direct, conv, tile = self.code, self.direct, self.conv, self.tile
+        window, is_narrow = self._windows(x, place), isinstance(direct, Narrow)
+
+        def factors(step: Sequence[Expr], i: Expr, j: int, lane: Expr) -> tuple[Expr, Expr]:
+            run, *tap, k = step
+            k, last = (lane, (j, lane)) if is_narrow else (k, (k, j * tile.lanes + lane))
+            value = x.memory.at(window(i) + self._within(x, place, run, tap, k))
+            return value, self.weights(place.channels, *place.phase, run, *tap, *last)
+
+        def next_pixels(at: Sequence[Expr]) -> None:
+            """The blocks of a deep input are more streams than a core follows by itself."""
+            if direct.is_flat and direct.run > 1 and not x.origin and code.is_large(x.memory):
+                start = window(tile.rows) + self._within(x, place, at[0] if at else 0, (), 0)
+                code.fetch_all(x.memory, start, tile.rows * direct.block)
+
+        tiles = self.weights.array.shape[: 1 + len(place.phase)]
+        panel = ravel((place.channels, *place.phase), tiles), math.prod(tiles)
+        streams = next_panel(self.weights, *panel, place.number, math.prod(self.pixel_tiles))
+        run = 1 if is_narrow else direct.run
+        steps = (conv.depth // direct.run, *direct.phases.taps(place.phase), run)
+        dtype = product_dtype(conv.dtype, conv.depth * conv.window.taps)
+        streams += self._epilogue_streams(y, place)
+        return accumulate(code, tile, dtype, steps, factors, streams, next_pixels)
+
+    def _epilogue_streams(self, y: Region, place: _Place) -> Iterator[Stream]:
+        tile, output = self.tile, self.direct.output
+        if not self.in_row or self.direct.phases.count > 1:
+            return
+        for memory in *self.extras, y.memory:
+            is_alike = memory.array == replace(output, dtype=memory.array.dtype)
+            if is_alike and output.block > 1 and self.code.is_large(memory):
+                for j in range(tile.vectors):
+                    start = Region(memory).offset(self._point(place, 0, j, 0))
+                    yield Stream(memory, start, tile.rows * tile.lanes)
+
+    def _point(self, place: _Place, i: Expr, j: int, lane: Expr) -> Point:
+        block, lanes = place.channels * self.tile.vectors + j, self.direct.output.block
+        channel = Lane(block, lane, lanes) if lanes > 1 else block
+        if self.direct.is_flat:
+            return Point((place.image, channel, *place.pixel(i)), self.conv.window.output)
+        position = self.direct.phases.output(place.phase, place.pixel(i))
+        return Point((place.image, channel, *position))
+
+    def _finish(self, sums: Sums, y: Region, place: _Place) -> None:
+        code, direct, tile, epilogue = self.code, self.direct, self.tile, self.conv.epilogue
+
+        def write(point: Point, value: Expr) -> None:
+            y.write(code, point, epilogue.evaluate(self.extras, point, value))
+
+        blocks = direct.output.blocks
+        for j in range(tile.vectors):
+            always = j < (blocks % tile.vectors or tile.vectors)
+            with code.when(always or place.channels * tile.vectors + j < blocks):
+                if isinstance(direct, Narrow):
+                    total = self._across_lanes(sums, j)
+                    with code.lanes(tile.rows) as i:
+                        write(self._point(place, i, j, 0), total[i])
+                    continue
+                with sums.rows(epilogue) as i:
+                    at: Sequence[Expr] = self._point(place, i, j, 0).coordinates[2:]
+                    axes = zip(at, self.conv.window.output, direct.phases.counts, strict=False)
+                    inside = [cell < size for cell, size, phases in axes if size % phases]
+                    with code.when_all(inside), code.lanes(tile.lanes) as lane:
+                        write(self._point(place, i, j, lane), sums(i, j, lane))
+
+    def _across_lanes(self, sums: Sums, j: int) -> Vector:
+        """A lane for each pixel."""
+        lanes, rows = self.tile.lanes, range(self.tile.rows)
+        vectors = [sums.vector(i, j) for i in rows]
+        places = {i * lanes + lane: (vectors[i], lane) for i in rows for lane in range(lanes)}
+        pixels = [tuple(range(i * lanes, (i + 1) * lanes)) for i in rows]
+        return self.code.reduced([pixels], places, add, 0, lanes)[0]
+
+
+def kernel(conv: Conv, machine: Machine) -> Kernel | None:
+    if Direct(conv, machine).output.block < min(MIN_LANES, machine.lanes(conv.dtype)):
+        return None
+    code, direct = VectorCode(machine), best(conv, machine)
+    plan, tiles = direct.plan, direct.channel_tiles(direct.plan.tile)
+    loops = Loops(code, direct, plan.tile, plan.box)
+    y = Region(code.argument(direct.output, "output"))
+    tasks = (conv.shape[0], *grid_of(direct.plane, plan.box), ceil_div(tiles, plan.part))
+    with code.grid(tasks, int(plan.cycles)) as (image, *at, part):
+        corner = corner_of(code, direct.plane, plan.box, at)
+        x = loops.input(image, corner)
+        with code.loop(code.share(tiles, plan.part, part)) as c:
+            loops.compute(x, y, image, corner, part * plan.part + c)
+    return code.kernel("conv", direct.output, loops.packing)

@@ -1,0 +1,190 @@
+"""How a direct convolution is tiled.
+
+A register tile is pixels by vectors of output channels. A task is a box of the output and some of
+its tiles of channels. The plan is the one with the fewest estimated cycles.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+from ...packing import Packing
+from ...specs.array import Array, Shape, ceil_div
+from ...specs.conv import Conv
+from ...specs.window import Window
+from ..machine import Machine
+from ..microkernel import Tile
+from ..tasks import MIN_LANES
+from .cache_tiles import boxes, grid_of, parts, shared_cycles
+from .phases import Phases
+
+_ADDRESS_REGISTERS = 7
+"""Pixels of a tile that crosses rows, each of which needs a pointer of its own."""
+_PIXEL_CYCLES = 5
+"""To work one out."""
+_TILES_TRIED = 4
+_READ_CYCLES = 4
+"""For a vector of the input, which comes from beyond the core's own cache."""
+_ROW_CYCLES = 20
+"""To start on a row of it."""
+
+
+@dataclass(frozen=True)
+class Plan:
+    tile: Tile
+    box: Shape
+    part: int
+    """Tiles of channels in a task."""
+    cycles: float
+
+
+class Direct:
+    def __init__(self, conv: Conv, machine: Machine) -> None:
+        self.conv, self.machine, self.phases = conv, machine, Phases.of(conv)
+        self.source, self.window = self.phases.source, self.phases.window
+        self.is_flat = self.window.taps == 1 == self.phases.count
+        """With one tap the rows do not matter, and the plane is taken as one long one."""
+        if self.is_flat:
+            self.window = Window((1,), (1,), (1,), (0,), (0,), (math.prod(self.window.output),))
+        self.plane, self.block = self.window.output, self.source.block
+        self.run = math.gcd(conv.depth, self.block)
+        """Channels of one block, which the innermost loop takes."""
+
+    @cached_property
+    def output(self) -> Array:
+        """A vector holds channels of one group only, and is no wider than they need."""
+        conv, most = self.conv, self.machine.lanes(self.conv.dtype)
+        lanes = min(max(1 << (conv.channels - 1).bit_length(), MIN_LANES), most)
+        if conv.groups > 1:
+            lanes = math.gcd(conv.channels // conv.groups, most)
+        return Array(conv.shape, conv.epilogue.dtype, lanes)
+
+    @property
+    def steps(self) -> int:
+        """Of a tile, in all its phases."""
+        return self.conv.depth * self.conv.window.taps
+
+    def tiles(self) -> Iterator[Tile]:
+        groups, blocks = self.conv.groups, self.output.blocks
+        most = max(self.plane[-1], min(_ADDRESS_REGISTERS, math.prod(self.plane)))
+        for tile in Tile.every(self.machine, self.output.block):
+            stays_in_group = groups == 1 or blocks // groups % tile.vectors == 0
+            if tile.rows <= most and tile.vectors <= blocks and stays_in_group:
+                yield tile
+
+    def crosses_rows(self, tile: Tile, box: Shape) -> bool:
+        crossing = ceil_div(math.prod(box), tile.rows)
+        within = math.prod(box[:-1]) * ceil_div(box[-1], tile.rows)
+        return tile.rows > box[-1] or (tile.rows <= _ADDRESS_REGISTERS and crossing < 0.95 * within)
+
+    def pixel_tiles(self, tile: Tile, box: Shape) -> Shape:
+        if self.crosses_rows(tile, box):
+            return (ceil_div(math.prod(box), tile.rows),)
+        return (*box[:-1], ceil_div(box[-1], tile.rows))
+
+    def channel_tiles(self, tile: Tile) -> int:
+        return ceil_div(self.output.blocks, tile.vectors)
+
+    def tile_cycles(self, tile: Tile) -> float:
+        return tile.cycles(self.steps / self.phases.count) * self.phases.count
+
+    def box_cycles(self, tile: Tile, box: Shape) -> float:
+        """For one tile of channels, with a cycle to fetch each vector of its weights."""
+        count = math.prod(self.pixel_tiles(tile, box))
+        finding = tile.rows * _PIXEL_CYCLES * self.crosses_rows(tile, box)
+        return count * (self.tile_cycles(tile) + finding) + self.steps * tile.vectors
+
+    def band(self, box: Shape) -> Array:
+        """What a box reads."""
+        shape = (1, self.source.shape[1], *self.window.reach(box))
+        return Array(shape, self.conv.dtype, self.block)
+
+    def read_cycles(self, box: Shape) -> float:
+        band = self.band(box)
+        rows = band.blocks * math.prod(band.shape[2:-1])
+        return band.bytes / self.machine.vector_bytes * _READ_CYCLES + rows * _ROW_CYCLES
+
+    def best_tiles(self, box: Shape, tiles: Iterable[Tile]) -> list[Tile]:
+        def cycles(tile: Tile) -> float:
+            return self.box_cycles(tile, box) * self.channel_tiles(tile)
+
+        return sorted(tiles, key=cycles)[:_TILES_TRIED]
+
+    def _plans(self, tile: Tile) -> Iterator[Plan]:
+        def fits(box: Shape) -> bool:
+            return self.band(box).bytes <= self.machine.l2_bytes // 2
+
+        for box in boxes(self.plane, tile.rows, fits, self.machine):
+            count = self.conv.shape[0] * math.prod(grid_of(self.plane, box))
+            reading, each = self.read_cycles(box), self.box_cycles(tile, box)
+            for part, tasks in parts(self.channel_tiles(tile), count, self.machine):
+                yield Plan(
+                    tile, box, part, shared_cycles(tasks, reading + part * each, self.machine)
+                )
+
+    @cached_property
+    def plan(self) -> Plan:
+        tiles = self.best_tiles(self.plane, self.tiles())
+        plans = (plan for tile in tiles for plan in self._plans(tile))
+        return min(plans, key=lambda plan: plan.cycles)
+
+    def packing(self, tile: Tile) -> Packing:
+        """`[O, I, *taps]` as `[channel tile, *phases, I / run, *taps, run, channel]`."""
+        tiles, phases, width = (
+            self.channel_tiles(tile),
+            self.phases,
+            tile.vectors * self.output.block,
+        )
+        taps = [n for pair in zip(phases.counts, phases.most_taps, strict=True) for n in pair]
+        split = (tiles, width, self.conv.depth // self.run, self.run, *taps)
+        order = (0, *range(4, len(split), 2), 2, *range(5, len(split), 2), *self.last_axes)
+        prepare = phases.sorted_weights if phases.count > 1 else None
+        return Packing(tiles * width, split, order, self.conv.dtype, prepare)
+
+    last_axes = (3, 1)
+
+
+class Narrow(Direct):
+    """For output channels too few to fill a vector, as in a last layer.
+
+    The lanes are input channels instead, and are added up at the end. A tile is pixels of one row
+    by single channels, and the output is plain.
+    """
+
+    last_axes = (1, 3)
+
+    @staticmethod
+    def suits(conv: Conv, machine: Machine) -> bool:
+        lanes = machine.lanes(conv.dtype)
+        is_whole = conv.source.block == lanes and conv.depth % lanes == 0
+        return is_whole and conv.channels < lanes and conv.groups == 1 and not conv.spread
+
+    @cached_property
+    def output(self) -> Array:
+        return Array(self.conv.shape, self.conv.epilogue.dtype)
+
+    @property
+    def steps(self) -> int:
+        return super().steps // self.block
+
+    def tiles(self) -> Iterator[Tile]:
+        for tile in Tile.every(self.machine, self.block):
+            fits = (
+                tile.rows <= min(self.plane[-1], self.block) and tile.vectors <= self.conv.channels
+            )
+            if fits and tile.rows.bit_count() == 1:
+                yield tile
+
+    def crosses_rows(self, tile: Tile, box: Shape) -> bool:
+        return False
+
+    def tile_cycles(self, tile: Tile) -> float:
+        return tile.cycles(self.steps) + 4 * tile.rows * tile.vectors
+
+
+def best(conv: Conv, machine: Machine) -> Direct:
+    kinds = (Direct, Narrow) if Narrow.suits(conv, machine) else (Direct,)
+    return min((kind(conv, machine) for kind in kinds), key=lambda direct: direct.plan.cycles)

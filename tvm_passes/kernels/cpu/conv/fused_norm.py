@@ -1,0 +1,123 @@
+"""Winograd's convolution and the instance norm after it, for one image.
+
+The moments of each patch are taken as it is written. The norm then makes one pass, in place.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from operator import add
+
+from ...._tvm import Expr, index, tir
+from ...kernel import Kernel
+from ...specs.array import Array, Lane, Point, ceil_div
+from ...specs.conv import Conv
+from ...specs.reductions import InstanceNorm
+from ...specs.source import Source
+from ...tir.builder import Vector
+from ...tir.plane_statistics import Normalizing, recentred
+from ..builder import VectorCode
+from ..machine import Machine
+from ..tasks import TASK_ROW
+from . import winograd
+from .winograd_plan import Plan, plan_for
+
+_TOTALS = 4
+"""Of a band and a channel: its first cell, its count of cells, and two moments around that cell."""
+
+
+def kernel(conv: Conv, norm: InstanceNorm, machine: Machine) -> Kernel | None:
+    if conv.shape[0] > 1 or max(conv.window.dilations) > 1:
+        return None
+    if norm.span > 1 or {conv.epilogue.dtype, norm.epilogue.dtype} != {"float32"}:
+        return None
+    return _Loops(conv, norm, plan, machine).kernel() if (plan := plan_for(conv, machine)) else None
+
+
+class _Loops:
+    def __init__(self, conv: Conv, norm: InstanceNorm, plan: Plan, machine: Machine) -> None:
+        self.code = code = VectorCode(machine)
+        self.conv = winograd.Loops(code, conv, plan)
+        self.array, self.lanes = self.conv.output, plan.tile.lanes
+        self.sweep = Normalizing(replace(norm, source=Source.of(self.array)), code, in_place=True)
+        shape = (self.array.blocks, self.conv.bands, _TOTALS, self.lanes)
+        self.totals = code.scratch(Array(shape, "float64"))
+
+    def kernel(self) -> Kernel:
+        code, sweep, blocks, lanes = self.code, self.sweep, self.array.blocks, self.lanes
+        self.conv.compute(sweep.result, self._measure)
+        factors = code.scratch(Array((blocks, sweep.factors, lanes), "float32"))
+        with code.grid((blocks,), self.totals.array.size // lanes) as (block,):
+            for k, factor in enumerate(self._coefficients(block)):
+                with code.lanes(lanes) as v:
+                    code.store(factors, (block, k, v), factor[v])
+        plane = self.array.shape[2:]
+        with (
+            code.grid((ceil_div(math.prod(plane), TASK_ROW), blocks), self.array.size // lanes) as (
+                part,
+                block,
+            ),
+            code.loop(code.share(math.prod(plane), TASK_ROW, part)) as i,
+        ):
+
+            def point(lane: Expr) -> Point:
+                return Point((0, Lane(block, lane, lanes), part * TASK_ROW + i), plane)
+
+            code.fetch_ahead([sweep.result], point(index(0)), to_write=True)
+            with code.lanes(lanes) as v:
+                given = [factors(block, k, v) for k in range(sweep.factors)]
+                sweep.write(point(v), sweep.read(point(v)), given)
+        return self.conv.kernel("winograd_instance_norm")
+
+    def _slots(self, block: Expr, band: Expr) -> list[Vector]:
+        start = (block * self.conv.bands + band) * _TOTALS
+        return [
+            Vector(self.totals.buffer, self.lanes, (start + k) * self.lanes) for k in range(_TOTALS)
+        ]
+
+    def _measure(self, band: Expr, is_first: Expr, block: Expr, corner: Sequence[Expr]) -> None:
+        """A patch's moments are taken around its first cell, and moved to the band's in float64."""
+        code, sweep, lanes, sides = self.code, self.sweep, self.lanes, self.conv.sides
+
+        def read(at: Sequence[Expr], v: Expr) -> list[Expr]:
+            return sweep.read(self.conv.point(corner, block, at, v))
+
+        (centre,) = code.vectors(lanes, lambda v: read([0] * len(sides), v))
+        sums = [code.filled(lanes, 0, "float32") for _ in range(sweep.count)]
+        with (
+            code.loops(*sides[:-1]) as row,
+            code.unrolled(sides[-1]) as i,
+            code.when_all(self.conv.inside(corner, (*row, i))),
+        ):
+            terms = code.vectors(lanes, lambda v: sweep.terms(read((*row, i), v), [centre[v]]))
+            for total, term in zip(sums, terms, strict=True):
+                code.update(total, add, term)
+        axes = zip(corner[1:], sides, self.array.shape[2:], strict=True)
+        cells = index(math.prod(tir.min(size - i, index(side)) for i, side, size in axes))
+        count = code.hold(cells.astype("int32").astype("float64"))
+
+        origin, *totals = self._slots(block, band)
+        with code.when(is_first):
+            code.update(origin, lambda _, x: x.astype("float64"), centre)
+            for total in totals:
+                code.update(total, lambda _: tir.const(0, "float64"))
+        with code.lanes(lanes) as v:
+            shift = centre[v].astype("float64") - origin[v]
+            moments = recentred(code, [x[v].astype("float64") for x in sums], count, shift)
+            for total, value in zip(totals, (count, *moments), strict=True):
+                code.set(total, v, total[v] + value)
+
+    def _coefficients(self, block: Expr) -> list[Vector]:
+        code, sweep, lanes = self.code, self.sweep, self.lanes
+        totals = [code.filled(lanes, 0, "float64") for _ in range(sweep.count)]
+        with code.loop(self.conv.bands) as band, code.lanes(lanes) as v:
+            origin, count, *sums = (slot[v] for slot in self._slots(block, band))
+            moved = sweep.merged(Point((0, Lane(block, v, lanes))), sums, count, [origin])
+            for total, value in zip(totals, moved, strict=True):
+                code.set(total, v, total[v] + value)
+        return code.vectors(
+            lanes,
+            lambda v: sweep.coefficients(Point((0, Lane(block, v, lanes))), [x[v] for x in totals]),
+        )

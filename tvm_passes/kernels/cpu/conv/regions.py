@@ -1,0 +1,76 @@
+"""Parts of a tensor that a thread keeps in its own scratch."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import zip_longest
+
+from ...._tvm import Analyzer, Expr, index
+from ...specs.array import Array, Point, clamped, ravel, rounded
+from ...specs.source import Source
+from ...tir.builder import Memory
+from ..builder import VectorCode
+
+
+@dataclass(frozen=True, eq=False)
+class Region:
+    """Memory that holds a tensor from the stored index `origin` on. With none, it holds it all."""
+
+    memory: Memory
+    origin: Sequence[Expr] = ()
+
+    def _index(self, point: Point) -> list[Expr]:
+        if point.plane and point.plane[1:] == self.memory.array.shape[3:]:
+            # Its rows are as long as the tensor's, so a position needs no division.
+            *outer, position = point.coordinates
+            point = Point((*outer, *[0] * (len(point.plane) - 1), position))
+        axes = zip_longest(self.memory.array.index(point), self.origin, fillvalue=0)
+        # TVM's analysis of regions divides by zero if a variable is left to cancel.
+        return [Analyzer().simplify(index(i - first)) for i, first in axes]
+
+    def offset(self, point: Point) -> Expr:
+        return ravel(self._index(point), self.memory.array.stored_shape)
+
+    def read(self, point: Point) -> Expr:
+        return self.memory.at(self.offset(point))
+
+    def write(self, code: VectorCode, point: Point, value: Expr) -> None:
+        code.store(self.memory, self._index(point), rounded(value, self.memory.array.dtype))
+
+
+def staged(
+    code: VectorCode,
+    source: Source,
+    inputs: Sequence[Memory],
+    array: Array,
+    origin: Sequence[Expr],
+    channel_of: Callable[[Expr, Expr], Expr] | None = None,
+) -> Region:
+    """Part of a source, with its prologue and its borders. `array` may have the plane as one row.
+
+    `channel_of` says which channel each block and lane holds, if they are not in order.
+    """
+    scratch, (image, first, *corner), width = code.scratch(array), origin, array.shape[-1]
+    plane = source.shape[2:] if len(array.shape) < len(source.shape) else None
+    inner, before = source.without_last_pads() if array.block == 1 and not plane else (source, 0)
+
+    def copy(read: Source, shift: int, start: Expr, end: Expr) -> None:
+        with code.loop(end - start) as i, code.lanes(array.block) as lane:
+            cell = [a + b for a, b in zip(corner, (*row, start + i - shift), strict=True)]
+            own = array.lane(first + block, lane) if array.block > 1 else first + block
+            channel = channel_of(block, lane) if channel_of else own
+            value = read.read(inputs, Point((image, channel, *cell), plane))
+            code.store(scratch, (0, block, *row, start + i, lane)[: len(array.stored_shape)], value)
+
+    with code.loops(array.blocks, *array.shape[2:-1]) as (block, *row):
+        if inner == source:
+            copy(source, 0, 0, width)
+        else:
+            # LLVM vectorises the part of a plain row that tests for no border.
+            edges = before - corner[-1], before + inner.shape[-1] - corner[-1]
+            start, end = (code.number(clamped(edge, width)) for edge in edges)
+            copy(source, 0, 0, start)
+            copy(inner, before, start, end)
+            copy(source, 0, end, width)
+    return Region(scratch, origin)

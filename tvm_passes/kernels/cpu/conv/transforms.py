@@ -1,0 +1,126 @@
+"""Winograd's convolution, axis by axis: `y = A ((G w) * (B d))` for each patch `d` of the input.
+
+The filter and the patch are polynomials, sampled at 0, at ±1, at further points and at infinity.
+
+A flat patch must give a flat result, since an instance norm would magnify any ripple. Every row of
+`B` but that for 1 is applied to differences of the patch's values, and so gives exactly 0. What is
+left is one product, which `A` hands unchanged to each output.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property, reduce
+
+import numpy as np
+
+from ...._tvm import Expr
+from ...tir.builder import Code
+
+_POINTS = {4: ((), ()), 6: ((), (1 / 2, -2.0)), 8: ((9 / 16, 7 / 4), ())}
+"""By the size of a patch, the further points: those that come in pairs `±p`, and single ones. They
+lose about the least precision of any sets that include ±1."""
+MOST_ROUNDING = 13.5
+"""How many times the rounding error of a direct sum is allowed. F(4x4, 3x3) has 10.4."""
+_SMALL_WHOLE = 1 << 8
+TRANSFORMED = "tvm_passes.transformed"
+"""A kernel's attribute: which argument is the transformed weights, the output channels, and each
+axis's side and taps."""
+
+
+@dataclass(frozen=True)
+class Transform:
+    """F(side, taps): `side` outputs from `span` products. With a side of 1 it changes nothing."""
+
+    side: int
+    taps: int
+
+    @staticmethod
+    def choices(taps: int) -> list[Transform]:
+        sides = [span + 1 - taps for span in _POINTS if span > taps > 1]
+        return [Transform(side, taps) for side in (1, *sides)]
+
+    @property
+    def span(self) -> int:
+        return self.side + self.taps - 1
+
+    @cached_property
+    def _matrices(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """A, G and B, by Lagrange interpolation."""
+        if self.side == 1:
+            return np.ones((1, self.taps)), np.eye(self.taps), np.eye(self.taps)
+        pairs, singles = _POINTS[self.span]
+        points = np.array([0, *(sign * p for p in (1, *pairs) for sign in (1, -1)), *singles])
+        others = [np.delete(points, i) for i in range(len(points))]
+        scales = [np.prod(point - rest) for point, rest in zip(points, others, strict=True)]
+        a = np.vstack([np.vander(points, self.side, increasing=True), np.eye(self.side)[-1]]).T
+        g = np.vander(points, self.taps, increasing=True) / np.c_[scales]
+        b = np.vstack([*(np.r_[np.poly(rest)[::-1], 0] for rest in others), np.poly(points)[::-1]])
+        return a, np.vstack([g, np.eye(self.taps)[-1]]), b
+
+    @cached_property
+    def rounding(self) -> float:
+        """The worst output's error over that of a direct sum, for independent random values."""
+        a, g, b = (matrix**2 for matrix in self._matrices)
+        return math.sqrt((a @ (g.sum(1) * b.sum(1))).max() / self.taps)
+
+    def of_input(self, code: Code, cells: Sequence[Expr]) -> list[Expr]:
+        """`B d`. A row is a polynomial. One with the factor `x**2 - 1` is the rest of it, applied
+        to differences. The rows for `p` and `-p` are `x (x ± p)` times a factor that they share."""
+        if self.side == 1:
+            return list(cells)
+        b, (pairs, singles) = self._matrices[2], _POINTS[self.span]
+        differences = [code.hold(after - x) for x, after in zip(cells, cells[2:], strict=False)]
+
+        def over(row: np.ndarray, *roots: float) -> np.ndarray:
+            return np.polynomial.polynomial.polydiv(row, np.poly(roots)[::-1])[0]
+
+        def both(row: np.ndarray, p: float, given: Sequence[Expr]) -> list[Expr]:
+            shared = over(row, 0, -p)
+            parts = [code.hold(_dot(shared, given[k:])) for k in (2, 1)]
+            return [_dot([1, p], parts), _dot([1, -p], parts)]
+
+        values = [_dot(over(b[0], 1, -1), differences), *both(b[1], 1, cells)]
+        for row, p in zip(b[3::2], pairs, strict=False):
+            values += both(over(row, 1, -1), p, differences)
+        return values + [_dot(over(row, 1, -1), differences) for row in b[-1 - len(singles) :]]
+
+    def of_products(self, code: Code, products: Sequence[Expr]) -> list[Expr]:
+        """`A m`. Even outputs need only the sum of each pair, and odd ones its difference."""
+        if self.side == 1:
+            return [_dot([1] * self.span, products)]
+        end = 3 + 2 * len(_POINTS[self.span][0])
+        pairs = list(zip(products[1:end:2], products[2:end:2], strict=True))
+        parts = [code.hold(a + b) for a, b in pairs], [code.hold(a - b) for a, b in pairs]
+        return [
+            _dot([row[0], *row[1:end:2], *row[end:]], [products[0], *parts[i % 2], *products[end:]])
+            for i, row in enumerate(self._matrices[0])
+        ]
+
+
+def needs_direct_sums(weights: np.ndarray) -> bool:
+    """Whether a direct sum would be exact, or keep its sign, where Winograd's is only close.
+
+    So it is with weights of one sign, as in a blur or a mask's coverage, whose square root or
+    logarithm a model may take, and with small whole numbers, whose sums it may compare. Trained
+    weights are neither.
+    """
+    least, most = float(weights.min()), float(weights.max())
+    if not least < 0 < most:
+        return True
+    scale = np.float64(math.ldexp(_SMALL_WHOLE, -math.frexp(max(-least, most))[1]))
+    return all(not (each * scale % 1).any() for each in weights)
+
+
+def _dot(coefficients: Iterable[float], values: Sequence[Expr]) -> Expr:
+    """Without its zeros, and from a coefficient of 1, so that each other term is a multiply-add."""
+    pairs = [(float(c), x) for c, x in zip(coefficients, values, strict=False) if abs(c) > 1e-12]
+    terms = [x * c for c, x in sorted(pairs, key=lambda pair: pair[0] != 1)]
+    return reduce(lambda total, term: term + total, terms)
+
+
+def weight_transform(transforms: Sequence[Transform]) -> np.ndarray:
+    """The matrix that takes a filter's taps to its products' weights."""
+    return reduce(np.kron, (transform._matrices[1] for transform in transforms))

@@ -1,0 +1,260 @@
+"""The loops of Winograd's convolution.
+
+A task transforms a band of patches, which then stays in cache. For each tile of channels it makes
+one product of matrices for each cell of a patch, and transforms the results into outputs.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from ...._tvm import Expr, index, tir
+from ...kernel import Kernel
+from ...packing import Packing
+from ...specs.array import Array, Lane, Point, ceil_div, ravel, unravel
+from ...specs.conv import Conv
+from ...specs.source import Pad, Source
+from ...tir.builder import Memory
+from ..builder import VectorCode
+from ..machine import Machine
+from ..microkernel import accumulate, next_panel
+from .regions import Region
+from .transforms import TRANSFORMED, weight_transform
+from .winograd_plan import Plan, grid_of, plan_for
+from .zero_windows import Holes
+
+_MOST_PATCHES = 2
+"""That are fetched before each product of matrices."""
+
+Read = Callable[[Sequence[Expr], Expr], Expr]
+"""Takes a cell of a patch, and a lane."""
+Write = Callable[[Sequence[Expr], Callable[[Expr], Expr]], None]
+"""Takes a cell, and the value of a lane."""
+Watch = Callable[[Expr, Expr, Expr, Sequence[Expr]], None]
+"""Takes a band, whether this is its first patch, a block and the corner of a patch just written."""
+
+
+def kernel(conv: Conv, machine: Machine) -> Kernel | None:
+    if not (plan := plan_for(conv, machine)):
+        return None
+    loops = Loops(code := VectorCode(machine), conv, plan)
+    loops.compute(code.argument(loops.output, "output"))
+    return loops.kernel("winograd")
+
+
+def _padded(conv: Conv, reach: Sequence[int]) -> Source:
+    """The last patch of an axis may reach past the input. Unless the convolution pads there itself,
+    it gets copies of the edge, so that a flat input stays flat."""
+    source, before = conv.source, conv.window.before
+    axes = zip(conv.padded.shape[2:], source.shape[2:], reach, strict=True)
+    widths = tuple((0, max(want - n, 0) if padded == n else 0) for padded, n, want in axes)
+    return (source.then(Pad(widths, "edge")) if any(map(any, widths)) else source).padded(
+        before, reach
+    )
+
+
+class Loops:
+    """Making them declares the kernel's inputs."""
+
+    def __init__(self, code: VectorCode, conv: Conv, plan: Plan) -> None:
+        self.code, self.conv, self.plan, self.tile = code, conv, plan, plan.tile
+        self.lanes, self.grid = plan.tile.lanes, grid_of(conv, plan.transforms)
+        self.sides = tuple(t.side for t in plan.transforms)
+        self.spans = tuple(t.span for t in plan.transforms)
+        self.products, self.patches = math.prod(self.spans), math.prod(self.grid)
+        self.size = plan.band * plan.tile.rows
+        """Patches in a band."""
+        self.bands = ceil_div(self.patches, self.size)
+        self.output = Array(conv.shape, conv.epilogue.dtype, self.lanes)
+        self.columns = ceil_div(self.output.blocks, self.tile.vectors)
+        plane = [n * side for n, side in zip(self.grid[1:], self.sides, strict=True)]
+        self.source = _padded(conv, conv.window.reach(plane))
+        self.packing = self._packing()
+        self.operands = code.arguments(conv.source.formula.operands, "x")
+        self.weights = code.argument(self.packing.array, "weights")
+        self.extras = code.arguments(conv.epilogue.operands, "y")
+
+    def _packing(self) -> Packing:
+        """`[O, I, *taps]`, transformed, as `[channel tile, product, I, channel]`."""
+        conv, matrix = self.conv, weight_transform(self.plan.transforms)
+
+        def transformed(weights: np.ndarray) -> np.ndarray:
+            return (weights.reshape(-1, conv.window.taps) @ matrix.T).reshape(conv.channels, -1)
+
+        split = (self.columns, self.tile.width, conv.depth, self.products)
+        return Packing(self.columns * self.tile.width, split, (0, 3, 2, 1), conv.dtype, transformed)
+
+    def kernel(self, name: str) -> Kernel:
+        kernel = self.code.kernel(name, self.output, self.packing)
+        axes = (n for t in self.plan.transforms for n in (t.side, t.taps))
+        mark = [len(self.operands), self.conv.channels, *axes]
+        return replace(kernel, func=kernel.func.with_attr(TRANSFORMED, mark))
+
+    def compute(self, result: Memory, watch: Watch = lambda *_: None) -> None:
+        code, plan, tile, dtype = self.code, self.plan, self.tile, self.conv.dtype
+        blocks, tasks = ceil_div(self.conv.depth, self.lanes), ceil_div(self.columns, plan.part)
+        with code.grid((self.bands, tasks), int(plan.cycles)) as (band, part):
+            first, count = band * self.size, code.share(self.patches, self.size, band)
+            tiles = code.share(ceil_div(self.patches, tile.rows), plan.band, band)
+            # An odd stride keeps the patches of a tile out of each other's cache sets.
+            cells = (self.size, self.products | 1, self.lanes)
+            inputs = code.scratch(Array((blocks, *cells), dtype))
+            sums = code.scratch(Array((tile.vectors, *cells), dtype))
+            between = code.scratch(Array((*self.spans, self.lanes), dtype))
+            with code.loops(blocks, tiles * tile.rows) as (block, i):
+                corner = self._corner(tir.min(first + i, index(self.patches - 1)))
+                self._transform_input(inputs, between, block, i, corner)
+            holes = Holes(code, self.source, self.operands, plan.transforms, self.size, self.lanes)
+            with code.loop(count) as i:
+                holes.find(i, partial(self.point, self._corner(first + i)))
+            with code.loop(code.share(self.columns, plan.part, part)) as c:
+                column = part * plan.part + c
+                with code.loops(self.products, tiles) as (product, t):
+                    number = product * plan.band + t
+                    self._fetch_outputs(result, column, first, number)
+                    self._fetch_inputs(first + self.size, c * self.products * plan.band + number)
+                    self._multiply(inputs, sums, column, product, t)
+                vectors = code.share(self.output.blocks, tile.vectors, column)
+                with code.loops(vectors, count) as (j, i):
+                    block, corner = column * tile.vectors + j, self._corner(first + i)
+                    write = partial(self._write, result, partial(holes.masked, i), block, corner)
+                    self._passes(partial(self._cell, sums, j, i), write, between, is_input=False)
+                    watch(band, i.equal(0), block, corner)
+
+    def _corner(self, patch: Expr) -> list[Expr]:
+        """Its image, and its first output."""
+        image, *at = unravel(patch, self.grid)
+        axes = zip(at, self.conv.window.dilations, self.sides, strict=True)
+        cell = (i // dilation * dilation * side + i % dilation for i, dilation, side in axes)
+        return [self.code.number(i) for i in (image, *cell)]
+
+    def point(self, corner: Sequence[Expr], block: Expr, at: Sequence[Expr], lane: Expr) -> Point:
+        cell = self.conv.window.cell(corner[1:], at)
+        return Point((corner[0], Lane(block, lane, self.lanes), *cell))
+
+    def _passes(self, read: Read, write: Write, between: Memory, is_input: bool) -> None:
+        """Transform a patch along each axis in turn, one line of vectors at a time.
+
+        Rows come first in the input and last in the output, so that both are met row by row.
+        """
+        code, sizes = self.code, list(self.spans)
+        changed = self.sides if is_input else self.spans
+        axes = [axis for axis, n in enumerate(changed) if n > 1][:: -1 if is_input else 1]
+
+        def line(axis: int, read: Read, write: Write, others: Sequence[Expr]) -> None:
+            transform = self.plan.transforms[axis]
+            apply = transform.of_input if is_input else transform.of_products
+            at = [(*others[:axis], i, *others[axis:]) for i in range(transform.span)]
+            cells = code.vectors(self.lanes, lambda v: [code.hold(read(cell, v)) for cell in at])
+            values = code.vectors(self.lanes, lambda v: apply(code, [cell[v] for cell in cells]))
+            for cell, value in zip(at, values, strict=False):
+                write(cell, value.__getitem__)
+            sizes[axis] = len(values)
+
+        def keep(at: Sequence[Expr], value: Callable[[Expr], Expr]) -> None:
+            with code.lanes(self.lanes) as v:
+                code.store(between, (*at, v), value(v))
+
+        for axis in axes:
+            source = read if axis == axes[0] else lambda at, v: between(*at, v)
+            with code.loops(*sizes[:axis], *sizes[axis + 1 :]) as others:
+                line(axis, source, write if axis == axes[-1] else keep, others)
+
+    def _transform_input(
+        self, inputs: Memory, between: Memory, block: Expr, i: Expr, corner: Sequence[Expr]
+    ) -> None:
+        code, source = self.code, self.source
+
+        def read(at: Sequence[Expr], lane: Expr) -> Expr:
+            return source.read(self.operands, self.point(corner, block, at, lane))
+
+        def write(at: Sequence[Expr], value: Callable[[Expr], Expr]) -> None:
+            with code.lanes(self.lanes) as v:
+                code.store(inputs, (block, i, ravel(at, self.spans), v), value(v))
+
+        self._passes(read, write, between, is_input=True)
+
+    def _fetch(
+        self,
+        memories: Sequence[Memory],
+        point: Callable[[Sequence[Expr], Expr, Sequence[Expr]], Point],
+        first: Expr,
+        blocks: int,
+        turn: Expr,
+        turns: int,
+    ) -> None:
+        """One turn's share of some blocks of a band: as many cells as each patch has outputs."""
+        code, items = self.code, blocks * self.size
+        if not (large := [m for m in memories if m.array.block == self.lanes and code.is_large(m)]):
+            return
+        each = min(ceil_div(items, turns), _MOST_PATCHES)
+        with code.loop(each) as i, code.when((item := turn * each + i) < items):
+            corner = self._corner(first + item % self.size)
+            with code.loops(*self.sides[:-1]) as row:
+                for memory in large:
+                    start = Region(memory).offset(point(corner, item // self.size, (*row, 0)))
+                    code.fetch_all(memory, start, self.sides[-1] * self.lanes)
+
+    def _fetch_inputs(self, first: Expr, turn: Expr) -> None:
+        """Of the next band, the cells that no patch before it has read."""
+
+        def point(corner: Sequence[Expr], block: Expr, at: Sequence[Expr]) -> Point:
+            new = [i + t.taps - 1 for i, t in zip(at, self.plan.transforms, strict=True)]
+            return self.source.located(self.point(corner, block, new, 0))[0]
+
+        turns = self.plan.part * self.products * self.plan.band
+        self._fetch(self.operands, point, first, ceil_div(self.conv.depth, self.lanes), turn, turns)
+
+    def _fetch_outputs(self, result: Memory, column: Expr, first: Expr, turn: Expr) -> None:
+        def point(corner: Sequence[Expr], j: Expr, at: Sequence[Expr]) -> Point:
+            return self.point(corner, column * self.tile.vectors + j, at, 0)
+
+        turns = self.products * self.plan.band
+        self._fetch([*self.extras, result], point, first, self.tile.vectors, turn, turns)
+
+    def _multiply(self, inputs: Memory, sums: Memory, column: Expr, product: Expr, t: Expr) -> None:
+        code, tile, depth = self.code, self.tile, self.conv.depth
+        run = math.gcd(depth, self.lanes)
+        runs = self.lanes // run
+
+        def factors(step: Sequence[Expr], i: Expr, j: int, lane: Expr) -> tuple[Expr, Expr]:
+            number, k = step
+            value = inputs(number // runs, t * tile.rows + i, product, number % runs * run + k)
+            return value, self.weights(column, product, number * run + k, j * self.lanes + lane)
+
+        panel = column * self.products + product, self.columns * self.products
+        streams = next_panel(self.weights, *panel, t, self.plan.band)
+        total = accumulate(code, tile, self.conv.dtype, (depth // run, run), factors, streams)
+        for j in range(tile.vectors):
+            with code.unrolled(tile.rows) as i, code.lanes(self.lanes) as v:
+                code.store(sums, (j, t * tile.rows + i, product, v), total(i, j, v))
+
+    def _cell(self, sums: Memory, j: Expr, i: Expr, at: Sequence[Expr], lane: Expr) -> Expr:
+        return sums(j, i, ravel(at, self.spans), lane)
+
+    def inside(self, corner: Sequence[Expr], at: Sequence[Expr]) -> list[Expr]:
+        """The conditions for a patch's output to exist, less those that always hold."""
+        window = self.conv.window
+        axes = zip(
+            window.cell(corner[1:], at), window.output, self.grid[1:], self.sides, strict=True
+        )
+        return [cell < size for cell, size, count, side in axes if count * side > size]
+
+    def _write(
+        self,
+        result: Memory,
+        masked: Callable[[Sequence[Expr], Expr], Expr],
+        block: Expr,
+        corner: Sequence[Expr],
+        at: Sequence[Expr],
+        value: Callable[[Expr], Expr],
+    ) -> None:
+        with self.code.when_all(self.inside(corner, at)), self.code.lanes(self.lanes) as v:
+            point = self.point(corner, block, at, v)
+            total = masked(at, value(v))
+            self.code.write(result, point, self.conv.epilogue.evaluate(self.extras, point, total))

@@ -1,0 +1,98 @@
+"""When Winograd's convolution pays, and how it is tiled."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import islice, product
+
+from ...specs.array import Shape, ceil_div
+from ...specs.conv import Conv
+from ..machine import L3_BYTES_PER_CYCLE, Machine
+from ..microkernel import Tile
+from . import direct_plan as direct
+from .cache_tiles import part_sizes, parts, shared_cycles
+from .transforms import MOST_ROUNDING, Transform
+
+_PASS_CYCLES = 1.5
+"""For a vector of a patch, to transform it along one axis."""
+_MOST_PRODUCTS = 160
+_MAX_DEPTH = 4096
+"""Past this a band no longer fits any cache."""
+_TILES_TRIED = 4
+_FLOAT = 4
+
+
+@dataclass(frozen=True)
+class Plan:
+    transforms: tuple[Transform, ...]
+    tile: Tile
+    """Patches by vectors of output channels."""
+    band: int
+    """Tiles of patches in a task."""
+    part: int
+    """Tiles of channels in a task."""
+    cycles: float
+
+
+def grid_of(conv: Conv, transforms: Sequence[Transform]) -> Shape:
+    """Images, and patches along each axis. With a dilation of `d`, `d` of them interleave."""
+    axes = zip(conv.window.output, conv.window.dilations, transforms, strict=True)
+    return (conv.shape[0], *(d * ceil_div(n, d * t.side) for n, d, t in axes))
+
+
+def _plans(conv: Conv, transforms: tuple[Transform, ...], machine: Machine) -> Iterator[Plan]:
+    lanes, size = machine.lanes(conv.dtype), machine.vector_bytes
+    blocks_in, blocks_out = ceil_div(conv.depth, lanes), ceil_div(conv.channels, lanes)
+    patches, products = math.prod(grid_of(conv, transforms)), math.prod(t.span for t in transforms)
+    transforming = products * _PASS_CYCLES * (1 + sum(t.side > 1 for t in transforms))
+    weight_bytes = products * conv.depth * blocks_out * size
+
+    def alone(tile: Tile) -> float:
+        count = ceil_div(patches, tile.rows) * ceil_div(blocks_out, tile.vectors)
+        return count * tile.cycles(conv.depth)
+
+    for tile in sorted(Tile.every(machine, lanes), key=alone)[:_TILES_TRIED]:
+        rows, columns = ceil_div(patches, tile.rows), ceil_div(blocks_out, tile.vectors)
+        tile_bytes = tile.rows * products * (blocks_in + tile.vectors) * size
+        most = max(machine.l2_bytes * 3 // 4 // tile_bytes, 1)
+        for band in islice((n for n in part_sizes(rows) if n <= most), 4 + machine.cores):
+            each = band * products * tile.cycles(conv.depth)
+            each += band * tile.rows * tile.vectors * transforming
+            if weight_bytes + band * tile_bytes > machine.l2_bytes:
+                again = 1 - 1 / ceil_div(rows, band)
+                each += again * products * conv.depth * tile.vectors * size / L3_BYTES_PER_CYCLE
+            for part, tasks in parts(columns, ceil_div(rows, band), machine):
+                task = band * tile.rows * blocks_in * transforming + part * each
+                cycles = _with_weights(shared_cycles(tasks, task, machine), weight_bytes, machine)
+                yield Plan(transforms, tile, band, part, cycles)
+
+
+def _with_weights(cycles: float, weight_bytes: int, machine: Machine) -> float:
+    """Weights come from memory while the products are made, though never quite for free."""
+    return math.hypot(cycles, weight_bytes / machine.memory_bytes_per_cycle)
+
+
+def plan_for(conv: Conv, machine: Machine) -> Plan | None:
+    """None where it does not apply, or is no faster than the direct kernel."""
+    if not machine.winograd or not machine.lanes(conv.dtype) <= conv.depth <= _MAX_DEPTH:
+        return None
+    if conv.groups > 1 or max(conv.window.strides) > 1 or conv.spread:
+        return None
+    if not conv.constant_weights or conv.direct_sums or conv.dtype != "float32":
+        return None
+    plans = [
+        plan
+        for each in product(*map(Transform.choices, conv.window.kernel))
+        if any(t.side > 1 for t in each)
+        and math.prod(t.span for t in each) <= _MOST_PRODUCTS
+        and math.prod(t.rounding for t in each) <= MOST_ROUNDING
+        for plan in _plans(conv, each, machine)
+    ]
+    if not plans:
+        return None
+    best = min(plans, key=lambda plan: plan.cycles)
+    weight_bytes = conv.window.taps * conv.depth * conv.channels * _FLOAT
+    directly = _with_weights(direct.best(conv, machine).plan.cycles, weight_bytes, machine)
+    return best if best.cycles < directly else None

@@ -1,0 +1,217 @@
+"""Code for a GPU: launches, shared memory, warp shuffles, and 128-bit loads and stores."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import tvm
+from tvm.target import Target
+
+from ..._tvm import (
+    Analyzer,
+    Expr,
+    Load,
+    PrimFunc,
+    barrier,
+    buffer,
+    contains,
+    dtype_of,
+    index,
+    loaded,
+    map_nodes,
+    sealed,
+    substituted,
+    tir,
+)
+from ..kernel import Kernel
+from ..packing import Packing
+from ..specs.array import Array, Point, ceil_div, ravel, working_dtype
+from ..specs.source import Source
+from ..tir.builder import Code, Memory, Vector
+from ..tir.divisions import with_safe_divisions
+from ..tir.lets import without_lets
+
+WIDEST_BYTES = 16
+BLOCK = 256
+"""Threads in a block, unless a kernel needs more. With so few, each can have 255 registers."""
+ENOUGH_BLOCKS = 128
+"""To give every multiprocessor work. A target does not say how many it has, and this is about the
+most; a smaller GPU loses nothing by running them in turn."""
+
+
+@dataclass(frozen=True)
+class Gpu:
+    threads: int = 1024
+    """The most in a block."""
+    warp: int = 32
+    shared_bytes: int = 48 << 10
+
+    @staticmethod
+    def of(target: Target) -> Gpu:
+        keys = "max_num_threads", "thread_warp_size", "max_shared_memory_per_block"
+        defaults = Gpu.threads, Gpu.warp, Gpu.shared_bytes
+        threads, warp, shared = (
+            int(target.attrs.get(*each)) for each in zip(keys, defaults, strict=True)
+        )
+        return Gpu(1 << threads.bit_length() - 1, warp, shared)
+
+    @property
+    def block(self) -> int:
+        return min(BLOCK, self.threads)
+
+
+def widest(dtype: str, *extents: int) -> int:
+    """The lanes of the widest load that divides each of `extents`."""
+    return math.gcd(WIDEST_BYTES // np.dtype(dtype).itemsize, *extents)
+
+
+def split(flat: Expr, sizes: Sequence[int]) -> tuple[Expr, ...]:
+    """`unravel`, for a position that is not negative. Signed or in 64 bits, division is slow."""
+    dtype, parts = "uint32" if math.prod(sizes) < 1 << 31 else "uint64", []
+    rest = index(flat).astype(dtype)
+    for size in sizes[:0:-1]:
+        parts.append(tir.truncmod(rest, tir.const(size, dtype)))
+        rest = tir.truncdiv(rest, tir.const(size, dtype))
+    return tuple(part.astype("int64") for part in (rest, *parts[::-1]))[: len(sizes)]
+
+
+def bound(tag: str, extent: Expr) -> tuple[Expr, Callable[[tir.Stmt], tir.Stmt]]:
+    """A thread's or a block's number, and what puts a statement under it."""
+    extent = tir.const(extent, "int32") if isinstance(extent, int) else extent
+    axis = tir.IterVar(tvm.ir.Range(0, extent), tag, tir.IterVar.ThreadIndex, tag)
+    is_alone = isinstance(extent, tir.IntImm) and extent.value == 1
+    number = index(0) if is_alone else axis.var.astype("int64")
+    return number, partial(tir.AttrStmt, axis, "thread_extent", extent)
+
+
+def finished(func: PrimFunc) -> PrimFunc:
+    """A function without blocks, kept clear of TVM's faults."""
+    return map_nodes(without_lets(with_safe_divisions(func), "local"), tir.FloatImm, _exact)
+
+
+def _exact(number: Expr) -> Expr:
+    """TVM writes a float64 into CUDA source with 15 decimal places, however small it is."""
+    if dtype_of(number) != "float64" or not abs(number.value - round(number.value, 15)) > 0:
+        return number
+    bits = tir.const(int(np.float64(number.value).view(np.int64)), "int64")
+    return tir.call_pure_extern("float64", "__longlong_as_double", bits)
+
+
+class ThreadCode(Code):
+    def __init__(self, gpu: Gpu) -> None:
+        super().__init__()
+        self.gpu = gpu
+        self._private: set[tir.Buffer] = set()
+
+    def kernel(self, name: str, output: Array, *weights: Packing) -> Kernel:
+        return Kernel(name, sealed(finished(self.function())), output, weights)
+
+    def _local_buffer(self, size: int, dtype: str) -> tir.Buffer:
+        self._private.add(local := buffer([index(size)], dtype, "t", "local"))
+        return local
+
+    def shared(self, size: int, dtype: str) -> Vector:
+        return Vector(self.allocate(buffer([index(size)], dtype, "shared", "shared")), size)
+
+    def barrier(self) -> None:
+        self.emit(barrier())
+
+    def unrolled(self, extent: int) -> AbstractContextManager[Expr]:
+        return self.loop(extent, tir.ForKind.UNROLLED)
+
+    @contextmanager
+    def launch(self, blocks: int, threads: int) -> Iterator[tuple[Expr, Expr]]:
+        """One kernel. nvcc unrolls its loops, which it does faster than TVM."""
+        block, in_grid = bound("blockIdx.x", blocks)
+        thread, in_block = bound("threadIdx.x", threads)
+        with self.nested(in_grid), self.nested(in_block), self.marked("pragma_unroll_explicit", 0):
+            yield block, thread
+
+    def marked(self, key: str, value: int) -> AbstractContextManager[None]:
+        return self.nested(partial(tir.AttrStmt, index(0), key, tir.const(value, "int32")))
+
+    @contextmanager
+    def each(self, *extents: int) -> Iterator[tuple[Expr, ...]]:
+        """One kernel, with a thread for each position."""
+        count = math.prod(extents)
+        threads = min(self.gpu.block, ceil_div(count, self.gpu.warp) * self.gpu.warp)
+        with self.launch(ceil_div(count, threads), threads) as (block, thread):
+            flat = block * threads + thread
+            with self.when(count % threads == 0 or flat < count):
+                yield split(flat, extents)
+
+    def exchanged(self, value: Expr, distance: int) -> Expr:
+        """`value` in the thread whose number differs by that bit. The whole warp must ask."""
+        everyone, bit = tir.const(0xFFFFFFFF, "uint32"), tir.const(distance, "int32")
+        return self.hold(tir.call_extern(dtype_of(value), "__shfl_xor_sync", everyone, value, bit))
+
+    @contextmanager
+    def lanes(self, count: int) -> Iterator[Expr]:
+        """Arithmetic stays scalar, between wide loads and wide stores. No read may be guarded."""
+        with self.in_lanes(count, tir.ForKind.UNROLLED) as lane:
+            yield lane
+        if count > 1:
+            self._widen(self.retract(), count)
+
+    def _widen(self, loop: tir.For, count: int) -> None:
+        lane, stores = loop.loop_var, []
+
+        def neighbours(memory: tir.Buffer, at: Sequence[Expr]) -> Vector | None:
+            """What the lanes touch, if it is aligned neighbours."""
+            flat = ravel(at, [int(n) for n in memory.shape])
+            if memory in self._private or not contains(flat, tir.Var, lane.same_as):
+                return None
+            analyzer = Analyzer()
+            start, *rest = (substituted(flat, lane, index(i)) for i in range(count))
+            in_order = (analyzer.can_prove_equal(x, start + i + 1) for i, x in enumerate(rest))
+            modular = analyzer.modular_set(start)
+            is_aligned = widest(str(memory.dtype), count, modular.coeff, modular.base)
+            if is_aligned < widest(str(memory.dtype), count) or not all(in_order):
+                return None
+            return Vector(memory, count, start)
+
+        def load(node: Expr) -> Expr:
+            if not (there := neighbours(loaded(node), node.indices)):
+                return node
+            self._copy(here := self.local(count, dtype_of(node)), there)
+            return here[lane]
+
+        def store(node: tir.BufferStore) -> tir.Stmt:
+            if not (there := neighbours(node.buffer, node.indices)):
+                return node
+            stores.append((there, here := self.local(count, dtype_of(node.value))))
+            return tir.BufferStore(here.buffer, node.value, [lane])
+
+        self.emit(map_nodes(map_nodes(loop, Load, load), tir.BufferStore, store))
+        for there, here in stores:
+            self._copy(there, here)
+
+    def _copy(self, to: Vector, source: Vector) -> None:
+        step = widest(str(to.buffer.dtype), to.lanes)
+        for start in range(0, to.lanes, step):
+            with self.loop(step, tir.ForKind.VECTORIZED) as i:
+                self.set(to, start + i, source[start + i])
+
+    def read(
+        self, source: Source, inputs: Sequence[Memory], lanes: int, at: Callable[[Expr], Point]
+    ) -> Vector:
+        """Lanes of a source. If it has remaps, the lanes must be at one pixel."""
+        vector = self.local(lanes, working_dtype(source.dtype))
+
+        def within(guards: Sequence[tuple[Expr, float]]) -> None:
+            with self.lanes(lanes) as v:
+                if guards:
+                    self.set(vector, v, tir.const(guards[0][1], working_dtype(source.dtype)))
+                else:
+                    self.set(vector, v, source.formula.evaluate(inputs, source.located(at(v))[0]))
+            if guards:
+                with self.when(guards[0][0]):
+                    within(guards[1:])
+
+        within(source.located(at(index(0)))[1])
+        return vector

@@ -1,0 +1,1 @@
+"""What a kernel computes, as frozen dataclasses. Nothing here imports TVM."""

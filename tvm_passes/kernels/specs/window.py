@@ -1,0 +1,37 @@
+"""The geometry of a sliding window."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ..._tvm import Expr
+from .array import Shape
+
+
+@dataclass(frozen=True)
+class Window:
+    """Each field has one entry per axis of the plane."""
+
+    kernel: Shape
+    strides: Shape
+    dilations: Shape
+    before: Shape
+    after: Shape
+    output: Shape
+    """Positions of the window. With `ceil_mode` the last one reaches past `after`."""
+
+    @property
+    def taps(self) -> int:
+        return math.prod(self.kernel)
+
+    def reach(self, output: Sequence[int]) -> Shape:
+        """How many cells, padding included, that many positions read."""
+        axes = zip(output, self.kernel, self.strides, self.dilations, strict=True)
+        return tuple((n - 1) * stride + (k - 1) * dilation + 1 for n, k, stride, dilation in axes)
+
+    def cell(self, position: Sequence[Expr], tap: Sequence[Expr]) -> list[Expr]:
+        """The cell of the padded input that `tap` reads for the output at `position`."""
+        axes = zip(position, tap, self.strides, self.dilations, strict=True)
+        return [i * stride + k * dilation for i, k, stride, dilation in axes]

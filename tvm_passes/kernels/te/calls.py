@@ -1,0 +1,150 @@
+"""Calls of kernels among TE tensors, and the one function that computes a graph of them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tvm import te
+
+from ..._tvm import (
+    NO_ALIAS,
+    Expr,
+    Load,
+    PrimFunc,
+    allocating,
+    arguments,
+    buffer,
+    contains,
+    index,
+    loaded,
+    map_nodes,
+    prim_func,
+    rooted,
+    sealed,
+    tir,
+    unrooted,
+)
+from ...errors import Error
+from ..specs.array import ravel
+from ..tir.builder import flat_index
+
+
+@dataclass(frozen=True, eq=False)
+class Call:
+    """The kernel's arguments are the inputs and then the outputs, in shapes of the same size."""
+
+    spec: Any
+    """None for a TE compute that no kernel stands for."""
+    inputs: tuple[te.Tensor, ...]
+    outputs: tuple[te.Tensor, ...]
+
+
+_CALLS: dict[Any, Call] = {}
+"""By the operation of each output."""
+
+
+def record(spec: Any, inputs: Sequence[te.Tensor], outputs: Sequence[te.Tensor]) -> None:
+    call = Call(spec, tuple(inputs), tuple(outputs))
+    _CALLS.update((output.op, call) for output in outputs)
+
+
+def spec_of(output: te.Tensor) -> Any:
+    return _CALLS[output.op].spec if output.op in _CALLS else None
+
+
+def _calls(tensors: Sequence[te.Tensor]) -> list[Call]:
+    """Producers first."""
+    done: dict[Any, Call] = {}
+
+    def visit(tensor: te.Tensor) -> None:
+        op = tensor.op
+        if isinstance(op, te.PlaceholderOp):
+            if tensor not in tensors:
+                raise Error(f"the input {tensor.name!r} is not among the tensors to schedule")
+        elif op not in done:
+            outputs = tuple(op.output(i) for i in range(op.num_outputs))
+            call = _CALLS.get(op) or Call(None, tuple(op.input_tensors), outputs)
+            for source in call.inputs:
+                visit(source)
+            done.update((output.op, call) for output in call.outputs)
+
+    for tensor in tensors:
+        visit(tensor)
+    return list(dict.fromkeys(done.values()))
+
+
+def _inlined(func: PrimFunc, buffers: Sequence[tir.Buffer]) -> tir.Stmt:
+    """The body of a function without blocks, on other buffers."""
+    replaced = dict(zip(arguments(func), buffers, strict=True))
+
+    def moved(old: tir.Buffer, at: Sequence[Expr]) -> tuple[Expr, ...]:
+        return flat_index(replaced[old], ravel(at, [int(n) for n in old.shape]))
+
+    def load(node: Expr) -> Expr:
+        old = loaded(node)
+        return replaced[old][moved(old, node.indices)] if old in replaced else node
+
+    def store(node: tir.BufferStore) -> tir.Stmt:
+        if node.buffer not in replaced:
+            return node
+        return tir.BufferStore(replaced[node.buffer], node.value, moved(node.buffer, node.indices))
+
+    return map_nodes(map_nodes(unrooted(func.body), Load, load), tir.BufferStore, store)
+
+
+def in_place_of(func: PrimFunc, kernel: PrimFunc) -> PrimFunc:
+    """`kernel`, with the arguments of `func`."""
+    return _function(arguments(func), _inlined(kernel, arguments(func)))
+
+
+def _function(buffers: Sequence[tir.Buffer], body: tir.Stmt) -> PrimFunc:
+    return sealed(tir.PrimFunc(buffers, body).with_attr(NO_ALIAS, True))
+
+
+def _stage(call: Call) -> PrimFunc:
+    """A TE compute by itself. TVM makes a function only of all that it depends on."""
+    tensors = [*call.inputs, *call.outputs]
+    func = prim_func([*tensors, *(x for x in _sources(call.inputs) if x not in tensors)])
+    buffers, body = arguments(func)[: len(tensors)], unrooted(func.body)
+    nests = body.seq if isinstance(body, tir.SeqStmt) else [body]
+    (own,) = (n for n in nests if contains(n, tir.BufferStore, lambda s: s.buffer == buffers[-1]))
+    return tir.PrimFunc(buffers, rooted(own))
+
+
+def _sources(tensors: Sequence[te.Tensor]) -> Iterator[te.Tensor]:
+    seen, work = set(), list(tensors)
+    while work:
+        if (tensor := work.pop()) not in seen:
+            seen.add(tensor)
+            work.extend(tensor.op.input_tensors)
+            if isinstance(tensor.op, te.PlaceholderOp):
+                yield tensor
+
+
+def function(
+    tensors: Sequence[te.Tensor],
+    kernel: Callable[[Any], PrimFunc],
+    schedule: Callable[[PrimFunc], PrimFunc],
+) -> PrimFunc:
+    """`kernel` gives the function for a spec, and `schedule` lowers that of any other compute."""
+    calls = _calls(tensors)
+    every = dict.fromkeys([*tensors, *(output for call in calls for output in call.outputs)])
+    if not all(isinstance(n, tir.IntImm) for tensor in every for n in tensor.shape):
+        raise Error("kernels are built for fixed shapes, and a tensor has a symbolic one")
+    buffers = {}
+    for x in every:
+        shape = [int(n) for n in x.shape]
+        shape = shape if x in tensors else [math.prod(shape)]
+        buffers[x] = buffer(list(map(index, shape)), str(x.dtype), x.name)
+    bodies = [
+        _inlined(
+            kernel(call.spec) if call.spec else schedule(_stage(call)),
+            [buffers[x] for x in (*call.inputs, *call.outputs)],
+        )
+        for call in calls
+    ]
+    body = allocating(list(buffers.values())[len(tensors) :], tir.stmt_seq(*bodies))
+    return _function([buffers[x] for x in tensors], body)

@@ -1,0 +1,106 @@
+"""A schedule for any other function: a thread for each element that a stage writes."""
+
+from __future__ import annotations
+
+from itertools import groupby, takewhile
+
+from ..._tvm import (
+    Allocation,
+    Block,
+    BlockNode,
+    Call,
+    Expr,
+    PrimFunc,
+    Schedule,
+    contains,
+    dtype_of,
+    get_block,
+    lower_blocks,
+    map_nodes,
+    operator,
+    schedule_of,
+    substituted,
+    tir,
+    unrooted,
+)
+from ..cuda.builder import Gpu, bound, finished
+from ..tir import functions as fn
+from ..tir.floats import with_exact_floats
+from ..tir.statements import when
+from .stages import (
+    from_infinity,
+    inline_cheap,
+    is_made_by_te,
+    start_outside_loops,
+    without_scope_marks,
+)
+
+
+def schedule(func: PrimFunc, gpu: Gpu) -> PrimFunc:
+    """A stage that is hand-written loops gets one thread, unless it is one parallel loop."""
+    if is_made_by_te(func):
+        inline_cheap(s := schedule_of(func))
+        for block in s.get_child_blocks(get_block(s, "root")):
+            _share(s, block, gpu)
+        start_outside_loops(s)
+        (func,) = s.mod.functions.values()
+    func = with_exact_floats(without_scope_marks(func))
+    func = map_nodes(map_nodes(func, BlockNode, from_infinity), (tir.Max, tir.Min), _keeping_nan)
+    func = finished(lower_blocks(func, small_on_stack=False))
+    return func.with_body(_launched(unrooted(func.body), gpu))
+
+
+def _share(s: Schedule, block: Block, gpu: Gpu) -> None:
+    loops, axes = s.get_loops(block), s.get(block).iter_vars
+    if len(loops) != len(axes) or any(s.get(loop).kind != tir.ForKind.SERIAL for loop in loops):
+        return
+    kinds = [axis.iter_type for axis in axes]
+    if count := len(list(takewhile(lambda kind: kind == tir.IterVar.DataPar, kinds))):
+        blocks, threads = s.split(s.fuse(*loops[:count]), [None, gpu.block])
+        s.bind(blocks, "blockIdx.x")
+        s.bind(threads, "threadIdx.x")
+
+
+def _keeping_nan(node: Expr) -> Expr:
+    if dtype_of(node) not in ("float32", "float64"):
+        return node
+    choose = fn.maximum if isinstance(node, tir.Max) else fn.minimum
+    return fn.let(node.a, lambda a: fn.let(node.b, lambda b: choose(a, b)))
+
+
+def _serial(loop: tir.For) -> tir.For:
+    return tir.For(loop.loop_var, loop.min, loop.extent, tir.ForKind.SERIAL, loop.body)
+
+
+def _in_threads(loop: tir.For, gpu: Gpu) -> tir.Stmt:
+    """A parallel loop as a kernel, with a thread for each iteration."""
+    block, in_grid = bound(
+        "blockIdx.x", ((loop.extent + gpu.block - 1) // gpu.block).astype("int32")
+    )
+    thread, in_block = bound("threadIdx.x", gpu.block)
+    i = (block * gpu.block + thread).astype(dtype_of(loop.loop_var))
+    body = substituted(map_nodes(loop.body, tir.For, _serial), loop.loop_var, loop.min + i)
+    return in_grid(in_block(when(i < loop.extent, body)))
+
+
+def _launched(body: tir.Stmt, gpu: Gpu) -> tir.Stmt:
+    """Each run of statements that would touch the GPU's memory from the host, as a kernel."""
+
+    def is_for_host(statement: tir.Stmt) -> bool:
+        return (
+            contains(statement, tir.AttrStmt, lambda each: each.attr_key == "thread_extent")
+            or contains(statement, Call, lambda call: "packed" in (operator(call) or ""))
+            or (isinstance(statement, Allocation) and statement.buffer.scope() == "global")
+        )
+
+    statements: list[tir.Stmt] = []
+    for for_host, run in groupby(
+        body.seq if isinstance(body, tir.SeqStmt) else [body], is_for_host
+    ):
+        part = tir.stmt_seq(*run)
+        if isinstance(part, tir.For) and part.kind == tir.ForKind.PARALLEL:
+            part = _in_threads(part, gpu)
+        elif not for_host:
+            part = bound("threadIdx.x", 1)[1](map_nodes(part, tir.For, _serial))
+        statements.append(part)
+    return tir.stmt_seq(*statements)

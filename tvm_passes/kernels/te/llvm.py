@@ -1,0 +1,161 @@
+"""A vectorised, parallel schedule for any function that TE made."""
+
+from __future__ import annotations
+
+import math
+from contextlib import suppress
+
+from ..._tvm import (
+    Block,
+    BlockNode,
+    Expr,
+    Load,
+    Loop,
+    PrimFunc,
+    Schedule,
+    ScheduleError,
+    contains,
+    dtype_of,
+    get_block,
+    lower_blocks,
+    map_nodes,
+    opaque,
+    schedule_of,
+    tir,
+    variables_in,
+)
+from ..cpu.machine import Machine
+from ..cpu.tasks import MIN_LANES, PARALLEL_WORK, TASK_ROW
+from ..tir.divisions import with_safe_divisions
+from ..tir.floats import with_exact_floats
+from ..tir.lets import without_lets
+from .llvm_arithmetic import with_our_arithmetic
+from .stages import (
+    inline_cheap,
+    is_made_by_te,
+    stages,
+    start_outside_loops,
+    without_scope_marks,
+    work,
+)
+
+
+def schedule(func: PrimFunc, machine: Machine) -> PrimFunc:
+    """Stages that are hand-written loops, or that have symbolic extents, stay as they are."""
+    if not is_made_by_te(func):
+        return func
+    inline_cheap(s := schedule_of(func))
+    for block in stages(s):
+        with suppress(ScheduleError):
+            _schedule_stage(s, block, machine.lanes("float32"))
+    start_outside_loops(s)
+    (func,) = s.mod.functions.values()
+    func = map_nodes(without_scope_marks(func), tir.For, _one_launch)
+    func = map_nodes(func, tir.For, _with_true_flags)
+    func = with_safe_divisions(with_our_arithmetic(with_exact_floats(func)))
+    return without_lets(lower_blocks(func)) if contains(func, tir.Let) else func
+
+
+def _one_launch(loop: tir.For) -> tir.For:
+    """TVM's scatters wake the threads again for each row, however short."""
+    inner = loop.body
+    if loop.kind != tir.ForKind.SERIAL or getattr(inner, "kind", None) != tir.ForKind.PARALLEL:
+        return loop
+    row = tir.For(inner.loop_var, inner.min, inner.extent, loop.kind, inner.body)
+    return tir.For(loop.loop_var, loop.min, loop.extent, loop.kind, row)
+
+
+def _with_true_flags(loop: tir.For) -> tir.For:
+    """TVM loads a vector of bools as bits, but a bool that all lanes share as a byte, and LLVM
+    refuses to mix the two. A comparison makes each a bit."""
+
+    def compared(load: Expr) -> Expr:
+        return tir.NE(opaque(load.astype("int32")), 0) if dtype_of(load) == "bool" else load
+
+    return map_nodes(loop, Load, compared) if loop.kind == tir.ForKind.VECTORIZED else loop
+
+
+def _extent(s: Schedule, loop: Loop) -> int:
+    return int(s.get(loop).extent)
+
+
+def _vector(extent: int, lanes: int) -> int:
+    """A width that divides `extent` and is worth a vector, or 1."""
+    if extent <= 2 * lanes:
+        return extent
+    widths = [n for n in range(MIN_LANES, 2 * lanes + 1) if extent % n == 0]
+    return max(widths, key=lambda n: (math.gcd(n, 2 * lanes), n), default=1)
+
+
+def _schedule_stage(s: Schedule, block: Block, lanes: int) -> None:
+    node = s.get(block)
+    axes = list(zip(s.get_loops(block), node.iter_vars, strict=True))
+    spatial = [loop for loop, axis in axes if axis.iter_type == tir.IterVar.DataPar]
+    reduced = [loop for loop, axis in axes if axis.iter_type == tir.IterVar.CommReduce]
+    if len(spatial) + len(reduced) < len(axes):
+        return
+    parallel = work(s, block) >= PARALLEL_WORK * lanes
+    long = [(loop, axis) for loop, axis in axes if _extent(s, loop) > 1]
+    columns = [(loop, axis) for loop, axis in long if axis.iter_type == tir.IterVar.DataPar][-1:]
+    if not reduced or (columns and _runs_along(node, columns[0][1].var)):
+        _across_outputs(s, block, spatial, reduced, [loop for loop, _ in columns], lanes, parallel)
+    else:
+        _across_terms(s, block, spatial, reduced, lanes, parallel)
+
+
+def _runs_along(node: BlockNode, var: Expr) -> bool:
+    """Whether some input is contiguous in `var`."""
+    for read in node.reads:
+        moving = [r.min for r in read.region if not isinstance(r.min, tir.IntImm)]
+        if moving and any(var.same_as(other) for other in variables_in(moving[-1])):
+            return True
+    return False
+
+
+def _across_outputs(
+    s: Schedule,
+    block: Block,
+    spatial: list[Loop],
+    reduced: list[Loop],
+    columns: list[Loop],
+    lanes: int,
+    parallel: bool,
+) -> None:
+    """Each lane is an output. A row that no vector divides is left to LLVM's loop vectoriser."""
+    if not columns:
+        return
+    (column,) = columns
+    outer, extent = [loop for loop in spatial if not loop.same_as(column)], _extent(s, column)
+    width = _vector(extent, lanes)
+    tiles, inner = s.split(column, [None, width if width > 1 else min(extent, TASK_ROW)])
+    s.reorder(*outer, tiles, *reduced, inner)
+    if width > 1:
+        s.vectorize(inner)
+    if parallel:
+        # Fusing costs a division per task, so the loop over a short row stays out of it.
+        is_short = not reduced and extent <= TASK_ROW
+        s.parallel(s.fuse(*outer) if is_short else s.fuse(*outer, tiles))
+    if reduced:
+        s.decompose_reduction(block, reduced[0])
+
+
+def _across_terms(
+    s: Schedule, block: Block, spatial: list[Loop], reduced: list[Loop], lanes: int, parallel: bool
+) -> None:
+    """Each lane reduces a share of one output's terms, and the lanes are reduced at the end."""
+    extent = _extent(s, reduced[-1])
+    width = _vector(extent, lanes)
+    if extent > 2 * lanes and width > 1 and len(s.get(block).writes) == 1:
+        # TVM's rfactor fails if a stage beside this one has no loop.
+        for other in s.get_child_blocks(get_block(s, "root")):
+            if not s.get_loops(other):
+                s.add_unit_loop(other)
+        _, inner = s.split(reduced[-1], [None, width])
+        partial = s.rfactor(inner, -1)
+        loops = s.get_loops(partial)
+        s.vectorize(loops[-1])
+        if spatial and parallel:
+            s.parallel(s.fuse(*loops[: len(spatial)]))
+        s.decompose_reduction(partial, loops[len(spatial)])
+    if spatial and parallel:
+        s.parallel(s.fuse(*s.get_loops(block)[: len(spatial)]))

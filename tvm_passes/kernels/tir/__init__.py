@@ -1,0 +1,1 @@
+"""How loops are written in TensorIR, for both back ends."""

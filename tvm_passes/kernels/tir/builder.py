@@ -1,0 +1,195 @@
+"""A kernel's loops written out, for what a schedule cannot say: shuffles and peeled borders."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
+
+from ..._tvm import NO_ALIAS, Analyzer, Expr, PrimFunc, allocating, buffer, dtype_of, index, tir
+from ..specs.array import Array, Point, ravel, rounded
+
+
+def flat_index(memory: tir.Buffer, position: Expr) -> tuple[Expr, ...]:
+    """Running past the last axis reaches the same element with no division."""
+    return (*[index(0)] * (len(memory.shape) - 1), index(position))
+
+
+@dataclass(frozen=True, eq=False)
+class Memory:
+    """An array in a buffer. Called with a stored index, it reads as a TE tensor does."""
+
+    array: Array
+    buffer: tir.Buffer
+
+    def __call__(self, *at: Expr) -> Expr:
+        return self.buffer[self.index(at)]
+
+    def index(self, at: Sequence[Expr]) -> tuple[Expr, ...]:
+        is_flat = len(self.buffer.shape) == 1
+        return (ravel(at, self.array.stored_shape),) if is_flat else tuple(map(index, at))
+
+    def at(self, offset: Expr) -> Expr:
+        return self.buffer[flat_index(self.buffer, offset)]
+
+    def read(self, point: Point) -> Expr:
+        return self.array.read(self, point)
+
+
+@dataclass(frozen=True, eq=False)
+class Vector:
+    """Neighbours in a buffer. A local one is kept in registers if `start` is a constant."""
+
+    buffer: tir.Buffer
+    lanes: int
+    start: Expr = 0
+
+    def __getitem__(self, lane: Expr) -> Expr:
+        return self.buffer[self.index(lane)]
+
+    def index(self, lane: Expr) -> tuple[Expr, ...]:
+        return flat_index(self.buffer, self.start + lane)
+
+
+class Code:
+    """Statements, in the order in which the methods are called."""
+
+    def __init__(self) -> None:
+        self._arguments: list[tir.Buffer] = []
+        self._scopes: list[tuple[list[tir.Buffer], list[tir.Stmt]]] = [([], [])]
+        self._lane: tuple[int, Expr] | None = None
+
+    def argument(self, array: Array, name: str) -> Memory:
+        self._arguments.append(buffer([index(n) for n in array.stored_shape], array.dtype, name))
+        return Memory(array, self._arguments[-1])
+
+    def arguments(self, arrays: Sequence[Array], name: str) -> list[Memory]:
+        return [self.argument(array, f"{name}{i}") for i, array in enumerate(arrays)]
+
+    def function(self) -> PrimFunc:
+        return tir.PrimFunc(self._arguments, self._close()).with_attr(NO_ALIAS, True)
+
+    def emit(self, statement: tir.Stmt) -> None:
+        self._scopes[-1][1].append(statement)
+
+    def _close(self) -> tir.Stmt:
+        buffers, statements = self._scopes.pop()
+        return allocating(buffers, tir.stmt_seq(*statements) if statements else tir.Evaluate(0))
+
+    @contextmanager
+    def nested(self, wrap: Callable[[tir.Stmt], tir.Stmt]) -> Iterator[None]:
+        self._scopes.append(([], []))
+        yield
+        self.emit(wrap(self._close()))
+
+    def when(self, condition: Expr) -> AbstractContextManager[None]:
+        return self.nested(
+            lambda body: body if condition is True else tir.IfThenElse(condition, body, None)
+        )
+
+    def when_all(self, conditions: Sequence[Expr]) -> AbstractContextManager[None]:
+        return self.when(not conditions or tir.all(*conditions))
+
+    @contextmanager
+    def loop(self, extent: Expr, kind: int = tir.ForKind.SERIAL) -> Iterator[Expr]:
+        if isinstance(extent, int) and extent == 1:
+            yield index(0)
+            return
+        i = tir.Var("i", "int64")
+        with self.nested(lambda body: tir.For(i, index(0), index(extent), kind, body)):
+            yield i
+
+    @contextmanager
+    def loops(self, *extents: Expr) -> Iterator[tuple[Expr, ...]]:
+        if not extents:
+            yield ()
+            return
+        with self.loop(extents[0]) as first, self.loops(*extents[1:]) as rest:
+            yield (first, *rest)
+
+    def unrolled(self, extent: int) -> AbstractContextManager[Expr]:
+        return self.loop(extent, tir.ForKind.UNROLLED)
+
+    def retract(self) -> tir.Stmt:
+        """Take back the last statement."""
+        return self._scopes[-1][1].pop()
+
+    def lanes(self, count: int) -> AbstractContextManager[Expr]:
+        """A loop over the lanes of a vector."""
+        return self.in_lanes(count, tir.ForKind.VECTORIZED)
+
+    @contextmanager
+    def in_lanes(self, count: int, kind: int) -> Iterator[Expr]:
+        with self.loop(count, kind) as lane:
+            self._lane = (count, lane) if count > 1 else None
+            yield lane
+            self._lane = None
+
+    def allocate(self, new: tir.Buffer) -> tir.Buffer:
+        """It lives to the end of the enclosing statement, loops over lanes aside."""
+        self._scopes[-2 if self._lane else -1][0].append(new)
+        return new
+
+    def local(self, lanes: int, dtype: str) -> Vector:
+        return Vector(self.allocate(self._local_buffer(lanes, dtype)), lanes)
+
+    def _local_buffer(self, size: int, dtype: str) -> tir.Buffer:
+        return buffer([index(size)], dtype, "t")
+
+    def scratch(self, array: Array) -> Memory:
+        return Memory(array, self.allocate(buffer([index(array.size)], array.dtype, "scratch")))
+
+    def set(self, vector: Vector, lane: Expr, value: Expr) -> None:
+        self.emit(tir.BufferStore(vector.buffer, value, vector.index(lane)))
+
+    def write(self, memory: Memory, point: Point, value: Expr) -> None:
+        self.store(memory, memory.array.index(point), rounded(value, memory.array.dtype))
+
+    def store(self, memory: Memory, at: Sequence[Expr], value: Expr) -> None:
+        self.emit(tir.BufferStore(memory.buffer, value, memory.index(at)))
+
+    def number(self, value: Expr) -> Expr:
+        """An index, computed here and once. TVM does not look into it, which saves it much time."""
+        value = Analyzer().simplify(index(value))
+        return value if isinstance(value, tir.IntImm | tir.Var) else self.hold(value)
+
+    def numbers(self, count: int, value: Callable[[Expr], Expr]) -> Vector:
+        vector = self.local(count, "int64")
+        with self.unrolled(count) as i:
+            self.set(vector, i, index(value(i)))
+        return vector
+
+    def share(self, total: int, size: int, number: Expr) -> Expr:
+        """How many of `total` things the part with that number has, if a full part has `size`."""
+        if total % size == 0 or total < size:
+            return min(total, size)
+        return self.number(tir.min(total - number * size, index(size)))
+
+    def hold(self, value: Expr) -> Expr:
+        """`value`, computed here and once."""
+        count, lane = self._lane or (1, 0)
+        self.set(vector := self.local(count, dtype_of(value)), lane, value)
+        return vector[lane]
+
+    def vectors(self, lanes: int, values: Callable[[Expr], Sequence[Expr]]) -> list[Vector]:
+        """New vectors, from their values in one lane."""
+        with self.lanes(lanes) as lane:
+            computed = values(lane)
+            vectors = [self.local(lanes, dtype_of(value)) for value in computed]
+            for vector, value in zip(vectors, computed, strict=True):
+                self.set(vector, lane, value)
+        return vectors
+
+    def vector(self, lanes: int, value: Callable[[Expr], Expr]) -> Vector:
+        return self.vectors(lanes, lambda lane: [value(lane)])[0]
+
+    def update(self, vector: Vector, combine: Callable[..., Expr], *others: Vector) -> None:
+        """`vector = combine(vector, *others)`."""
+        with self.lanes(vector.lanes) as lane:
+            self.set(vector, lane, combine(*(each[lane] for each in (vector, *others))))
+
+    def map(self, function: Callable[..., Expr], *vectors: Vector) -> Vector:
+        return self.vector(vectors[0].lanes, lambda v: function(*(each[v] for each in vectors)))
+
+    def filled(self, lanes: int, value: float, dtype: str) -> Vector:
+        return self.vector(lanes, lambda _: tir.const(value, dtype))
