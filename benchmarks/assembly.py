@@ -12,7 +12,7 @@ from tvm_passes.kernels.specs.conv import Conv
 from tvm_passes.kernels.specs.formula import Formula, Step
 from tvm_passes.kernels.specs.source import Source
 from tvm_passes.kernels.specs.window import Window
-from tvm_passes.relax.fit import fit_to
+from tvm_passes.relax.lower.target_workarounds import fit_to
 
 LAYERS = {
     "3x3, 128 channels, 28x28": (128, 128, 28, 3, 1),

@@ -14,8 +14,8 @@ import tvm_passes
 from tvm_passes.compare.net import Net
 from tvm_passes.fold.plan import Options
 from tvm_passes.onnx.batch_norm import rewrite_batch_norms
-from tvm_passes.onnx.known import Known
 from tvm_passes.onnx.read import read, signature_of
+from tvm_passes.onnx.value_info import Known
 
 ROUNDS = 5
 

@@ -17,7 +17,7 @@ from tvm import relax, te
 import tvm_passes
 from tvm_passes import ops
 from tvm_passes.compare import peers, timing
-from tvm_passes.threads import use_threads
+from tvm_passes.runtime.threads import use_threads
 
 HOST = tvm_passes.target("host")
 OURS, STOCK, TORCH, LIMIT = "tvm-passes", "Stock TVM", "PyTorch", "Memory"

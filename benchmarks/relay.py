@@ -10,7 +10,7 @@ from tvm.contrib import graph_executor
 
 import tvm_passes
 from tvm_passes.compare import timing
-from tvm_passes.threads import use_threads
+from tvm_passes.runtime.threads import use_threads
 
 RNG = np.random.default_rng(0)
 ROUNDS = 31

@@ -17,8 +17,8 @@ from tvm_passes.fold.plan import Options
 from tvm_passes.kernels.cpu.machine import Machine
 from tvm_passes.kernels.cuda import Gpu
 from tvm_passes.onnx.batch_norm import explain
-from tvm_passes.onnx.known import Known
 from tvm_passes.onnx.read import read, signature_of
+from tvm_passes.onnx.value_info import Known
 
 TOLERANCE = {"float16": 2e-3, "float32": 1e-5, "float64": 1e-12}
 """Of the largest output."""

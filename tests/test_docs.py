@@ -15,8 +15,7 @@ from tests.support import assert_close, examples
 from tvm_passes.compare.net import Net
 from tvm_passes.deploy import toolchain
 from tvm_passes.deploy.profile import resolve
-from tvm_passes.onnx import tvm_converters
-from tvm_passes.onnx.converters import CONVERTERS
+from tvm_passes.onnx.converters import CONVERTERS, tvm_converters
 from tvm_passes.onnx.spec import has_definition
 
 

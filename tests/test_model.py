@@ -17,8 +17,8 @@ from tvm import relax, te
 import tvm_passes
 from tests import reference
 from tests.support import assert_close, function_of, inputs_for
-from tvm_passes import threads
 from tvm_passes.compare.net import Net
+from tvm_passes.runtime import threads
 
 
 def network(*shape):

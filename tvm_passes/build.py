@@ -22,11 +22,11 @@ from .deploy.library import Manifest, Unlinked, with_manifest
 from .errors import Error, reported_as
 from .fold.plan import Options
 from .fold.report import Report, joined
-from .relax.claim import Claimed
+from .relax.claim.write import Claimed
 from .relax.graph import with_defaults
 from .relax.pipeline import Pipeline
 from .relax.program import RelaxProgram
-from .runner import Runner
+from .runtime.runner import Runner
 from .signature import Signature
 
 

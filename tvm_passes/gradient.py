@@ -13,7 +13,7 @@ from .errors import Error
 from .kernels import registry
 from .kernels.specs.array import working_dtype
 from .kernels.te import calls, definitions
-from .relax.fallback import KERNEL
+from .relax.lower.fallback import KERNEL
 from .relax.values import dtype, ints, is_static
 
 _OPERATOR = "relax.nn.instance_norm"

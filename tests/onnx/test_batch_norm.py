@@ -15,8 +15,8 @@ from tests.support import TOLERANCE, assert_close, inputs_for
 from tvm_passes import Error
 from tvm_passes.fold.plan import Options
 from tvm_passes.onnx.batch_norm import rewrite_batch_norms
-from tvm_passes.onnx.known import Known
 from tvm_passes.onnx.read import read, signature_of
+from tvm_passes.onnx.value_info import Known
 
 
 def folded(proto, **options):

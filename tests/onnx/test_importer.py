@@ -9,7 +9,7 @@ import tvm_passes
 from tests import reference
 from tests.support import assert_close, check, inputs_for, kernels
 from tvm_passes.compare.net import Net, Tensor
-from tvm_passes.onnx import tvm_converters
+from tvm_passes.onnx.converters import tvm_converters
 
 
 def test_records_use_the_models_own_names():

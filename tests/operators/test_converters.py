@@ -9,8 +9,7 @@ import onnx
 import pytest
 
 import tvm_passes
-from tvm_passes.onnx import tvm_converters
-from tvm_passes.onnx.converters import CONVERTERS
+from tvm_passes.onnx.converters import CONVERTERS, tvm_converters
 
 from .draw import FAMILIES, OPENS_AXES, TVMS, WAYS, case_of, check, draws, dtypes_of, opsets_of
 

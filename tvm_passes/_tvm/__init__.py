@@ -16,9 +16,9 @@ from ..errors import Error
 HAS_RELAY = find_spec("tvm.relay") is not None
 
 if TYPE_CHECKING or not HAS_RELAY:
-    from . import today as _line
+    from . import v0_27 as _line
 else:
-    from . import with_relay as _line
+    from . import v0_19 as _line
 
 tir: Any = _line.tir
 Expr: TypeAlias = Any

@@ -16,7 +16,7 @@ from ..compare.accuracy import relative_error, widened
 from ..compare.profile import kernel_times
 from ..deploy.profile import resolve
 from ..errors import Error
-from ..threads import thread_count, with_threads
+from ..runtime.threads import thread_count, with_threads
 from . import elsewhere, options, output
 from .model_file import ModelFile
 

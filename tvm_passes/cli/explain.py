@@ -9,8 +9,8 @@ import typer
 
 from ..fold.plan import Options
 from ..onnx import batch_norm
-from ..onnx.known import Known
 from ..onnx.read import read, signature_of
+from ..onnx.value_info import Known
 from . import options, output
 from .model_file import ModelFile
 

@@ -12,8 +12,8 @@ import typer
 from ..files import replacing
 from ..fold.plan import Options
 from ..onnx.batch_norm import rewrite_batch_norms
-from ..onnx.known import Known
 from ..onnx.read import read, signature_of
+from ..onnx.value_info import Known
 from . import options, output
 from .model_file import ModelFile
 

@@ -17,8 +17,8 @@ from ..errors import Error
 from ..files import temporary_folder
 from ..onnx.program import OnnxProgram
 from ..onnx.read import Source, external_files, read, signature_of
+from ..runtime.threads import thread_count
 from ..signature import Signature
-from ..threads import thread_count
 from .output import working
 
 

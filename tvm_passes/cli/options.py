@@ -15,7 +15,7 @@ import typer
 from ..compare.accuracy import seeded
 from ..errors import Error
 from ..files import check_writable
-from ..model import Model, compile_program, load
+from ..runtime.model import Model, compile_program, load
 from ..signature import Signature
 from . import arrays
 from .model_file import ModelFile

@@ -14,8 +14,8 @@ from ..compare.accuracy import compare
 from ..deploy import profile
 from ..deploy.bundle.written import Written
 from ..errors import Error
-from ..model import load
-from ..threads import thread_count
+from ..runtime.model import load
+from ..runtime.threads import thread_count
 from . import elsewhere, options, output
 from .model_file import ModelFile
 

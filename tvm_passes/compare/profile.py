@@ -14,7 +14,7 @@ import tvm
 from tvm import relax
 
 from ..build import Build
-from ..relax.claim import Claimed
+from ..relax.claim.write import Claimed
 from .peers import Inputs
 
 _SECONDS = 1.0

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from .graph import Node
-from .pairs import Pair
+from .scale_shifts import Pair
 from .weights import Weights
 
 _HARMFUL_SPREAD = 16

@@ -9,9 +9,9 @@ import numpy as np
 
 from .affine import Affine, Declined
 from .graph import BatchNorm, Linear, Node, Sum
-from .pairs import Layer, Pair
 from .rounding import epsilon
 from .rules import RULES, check_no_shift, check_not_broadcast
+from .scale_shifts import Layer, Pair
 from .wiring import Wiring
 
 _REACH = 1000

@@ -11,8 +11,8 @@ from . import advice
 from .affine import Affine, Declined
 from .graph import BatchNorm, Graph, Node
 from .move import Move
-from .pairs import Layer, Pair, find_layers, find_pairs
 from .report import Action, Record, Report
+from .scale_shifts import Layer, Pair, find_layers, find_pairs
 from .statistics import Statistics
 from .weights import Weights
 from .wiring import Wiring

@@ -15,9 +15,9 @@ from ..fold.plan import Options, plan
 from ..fold.report import Report
 from ..fold.statistics import PARTS
 from ..fold.weights import Weights
-from .known import Known
 from .lift import Lifted
 from .spec import name_of
+from .value_info import Known
 
 
 @reported_as("cannot make sense of the model")

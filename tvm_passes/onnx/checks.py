@@ -8,8 +8,7 @@ import onnx
 import onnx_ir as ir
 
 from ..errors import Error, reported_as
-from . import tvm_converters
-from .converters import CONVERTERS
+from .converters import CONVERTERS, tvm_converters
 from .spec import (
     bodies,
     has_definition,

@@ -19,13 +19,12 @@ from tvm import relax
 from .. import limits
 from ..collector import collector_paused
 from ..errors import Error, reported_as
-from ..relax.float16 import widen_float16
+from ..relax.canonical.float16 import widen_float16
 from ..relax.values import static_shape
 from ..signature import Signature
-from . import tvm_converters
 from .constants import Evaluator
-from .converters import CONVERTERS, EXPLAINING
-from .dynamic import broadcast_inputs
+from .converters import CONVERTERS, EXPLAINING, tvm_converters
+from .converters.dynamic import broadcast_inputs
 from .inference import Operand, empty_of, infer, typed
 from .node import Node, Value, as_expr, as_operand, unless
 from .spec import BROADCASTING, has_definition, needed, opset_of, to_proto

@@ -13,8 +13,8 @@ from ..fold.affine import along
 from ..fold.graph import Node, Value, same_size
 from ..fold.statistics import Statistics
 from ..fold.weights import Weights, layout_with, norm_weights
-from .known import Known
 from .spec import GEMM_OF_ANY_RANK, bodies, epsilon_of, is_standard, is_training, name_of
+from .value_info import Known
 
 ARITHMETIC = dict(zip(("Add", "Sub", "Mul", "Div"), facts.ARITHMETIC, strict=True))
 

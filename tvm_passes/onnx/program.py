@@ -15,8 +15,8 @@ from ..signature import Signature
 from .batch_norm import explain, rewrite_batch_norms
 from .checks import check_operators
 from .importer import to_relax
-from .known import Known
 from .read import Source, read, signature_of
+from .value_info import Known
 
 
 class OnnxProgram:

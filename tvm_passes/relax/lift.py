@@ -13,9 +13,9 @@ from ..fold import graph as facts
 from ..fold.graph import Node, Value
 from ..fold.statistics import Statistics
 from ..fold.weights import Weights, layout_with, norm_weights, plane_axes
+from .canonical.imported import legalized_pad
+from .claim.movements import tensor_inputs
 from .graph import Call, Graph, has_effects
-from .imported import legalized_pad
-from .layout import tensor_inputs
 from .values import (
     ADAPTIVE_POOLS,
     AVERAGE_POOLS,

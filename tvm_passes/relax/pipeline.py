@@ -16,19 +16,19 @@ from ..fold.plan import Options
 from ..fold.report import Report, joined
 from ..kernels import backends
 from .batch_norm import rewrite_batch_norms
-from .batches import slice_batches
-from .canonicalize import canonicalize, fold_constants
-from .channels_first import channels_first
-from .claim import Claimed, claim
-from .fallback import fuse_ops, keep_scalars, schedule_rest
-from .fit import fit_to
-from .float16 import widen_float16
+from .canonical.channels_first import channels_first
+from .canonical.float16 import widen_float16
+from .canonical.spellings import canonicalize, fold_constants
+from .claim.batches import slice_batches
+from .claim.write import Claimed, claim
 from .graph import functions
-from .host import share_with_host
-from .memory import plan_memory
-from .parts import share_memory
+from .lower.concat_views import share_memory
+from .lower.fallback import fuse_ops, keep_scalars, schedule_rest
+from .lower.host import share_with_host
+from .lower.memory import plan_memory
+from .lower.target_workarounds import fit_to
+from .lower.wide_sums import widen_sums
 from .values import AVERAGE_POOLS, CONVS, MAX_POOLS, TRANSPOSED_CONVS, static_shape
-from .widen import widen_sums
 
 NAME = "tvm_passes"
 _TVMS = {"llvm": cpu_pipeline, "cuda": cuda_pipeline}

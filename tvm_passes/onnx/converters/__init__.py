@@ -10,22 +10,16 @@ from ..node import Node, Value
 from . import (
     activations,
     arithmetic,
-    boxes,
     casts,
     indexing,
-    norms,
-    products,
     quantization,
-    recurrent,
     reductions,
-    resize,
-    sampling,
     sequences,
     shapes,
     slicing,
     sorting,
-    windows,
 )
+from .layers import norms, products, recurrent, resize, sampling, suppression, windows
 
 _IN_C = ("Acos", "Acosh", "Asin", "Asinh", "Atan", "Atanh", "Cosh", "Expm1", "Log1p", "Sinh", "Tan")
 
@@ -95,7 +89,7 @@ CONVERTERS: dict[str, Callable[[Node], Value | list[Value]]] = {
     "Min": arithmetic.variadic(relax.op.minimum),
     "Mish": activations.mish,
     "Mod": arithmetic.modulo,
-    "NonMaxSuppression": boxes.non_max_suppression,
+    "NonMaxSuppression": suppression.non_max_suppression,
     "NonZero": sorting.non_zero,
     "OneHot": indexing.one_hot,
     "Optional": sequences.unchanged,

@@ -12,8 +12,8 @@ from ..._tvm import Expr, dtype_of, tir
 from ...kernels.tir import functions as fn
 from ...relax.constants import to_relax
 from ...relax.values import cast
-from ..guards import holds
 from ..node import Node, unless
+from .guards import holds
 
 op = relax.op
 Converter = Callable[[Node], relax.Expr]

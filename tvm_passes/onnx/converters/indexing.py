@@ -14,9 +14,9 @@ from ...fold.affine import along
 from ...kernels.specs.array import ravel
 from ...relax.constants import to_relax
 from ...relax.values import cast, dtype
-from ..dynamic import size_along
-from ..guards import checked_indices
 from ..node import Dim, Node, dims_of, unless, whole
+from .dynamic import size_along
+from .guards import checked_indices
 
 op = relax.op
 

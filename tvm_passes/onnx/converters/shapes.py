@@ -12,9 +12,9 @@ from ... import limits
 from ..._tvm import Expr, tir
 from ...relax.constants import to_relax
 from ...relax.values import cast
-from ..dynamic import bounded, broadcast_sizes, expanded, size_along, symbolic
-from ..guards import within
 from ..node import Dim, Node, Value, as_expr, broadcast, dims_of, is_same, unless, whole
+from .dynamic import bounded, broadcast_sizes, expanded, size_along, symbolic
+from .guards import within
 
 op = relax.op
 

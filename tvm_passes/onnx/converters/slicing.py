@@ -13,8 +13,8 @@ from ..._tvm import Expr, index, tir
 from ...kernels.tir import functions as fn
 from ...relax.constants import to_relax
 from ...relax.values import PAD_MODES
-from ..dynamic import size_along, symbolic
 from ..node import Node, Value, as_expr, dims_of, unless, whole
+from .dynamic import size_along, symbolic
 
 op = relax.op
 _BAD_SLICE = "needs a start, an end and a step other than 0 for each of its axes"

@@ -11,8 +11,8 @@ from tvm import relax, te
 from ..._tvm import Expr, tir
 from ...kernels.tir import functions as fn
 from ...relax.values import dtype
-from ..dynamic import size_along, symbolic
 from ..node import Node, Value, dims_of, unless, whole
+from .dynamic import size_along, symbolic
 from .indexing import gathered_along
 
 op = relax.op

@@ -1,0 +1,1 @@
+"""The layers of a network, as against operators on single elements or on shapes."""

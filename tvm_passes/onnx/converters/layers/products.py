@@ -1,0 +1,139 @@
+"""Products of matrices and of tensors."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+from functools import reduce
+from operator import mul
+
+import numpy as np
+from tvm import relax, te
+
+from ...._tvm import Expr, index
+from ....kernels.specs.array import reduce_axes
+from ....relax.constants import to_relax
+from ....relax.values import dtype, shape
+from ...node import Dim, Node, broadcast, dims_of, is_same
+from ...spec import GEMM_OF_ANY_RANK
+
+op = relax.op
+_TERM = re.compile(r"[a-zA-Z]*(\.\.\.)?[a-zA-Z]*")
+
+
+def gemm(node: Node) -> relax.Expr:
+    """The factors go into the constants, so that what is left is a matmul and a bias."""
+
+    def operand(i: int, transposed: bool, factor: float) -> relax.Expr:
+        x = node.input(i)
+        if "int" in dtype(x) and factor != int(factor):
+            raise node.error(f"multiplies whole numbers by {factor:g}")
+        factor_value = to_relax(np.asarray(factor, dtype(x)))
+        if transposed and (rank := x.ty.ndim) > 1:
+            x = op.permute_dims(x, [*range(rank - 2), rank - 1, rank - 2])
+        return x if factor == 1 else op.multiply(x, factor_value)
+
+    if len(node.shape(1)) != 2 or (len(node.shape(0)) != 2 and node.opset < GEMM_OF_ANY_RANK):
+        raise node.error(f"needs two matrices, not {node.shape(0)} and {node.shape(1)}")
+    a = operand(0, node.attribute("transA"), 1)
+    y = node.emit(op.matmul(a, operand(1, node.attribute("transB"), node.attribute("alpha", 1))))
+    if not node.has(2) or not (beta := node.attribute("beta", 1)):
+        return y
+    if np.broadcast_shapes(node.shape(2), shape(y)) != shape(y):
+        raise node.error(f"has a result of shape {shape(y)}, but a bias of shape {node.shape(2)}")
+    return node.emit(op.add(y, operand(2, False, beta)))
+
+
+def _product(node: Node, a: relax.Expr, b: relax.Expr) -> relax.Expr:
+    """Sizes that depend on the data must turn out to be equal."""
+    left, right = list(dims_of(a := node.let(a))), list(dims_of(b := node.let(b)))
+    shared = [(-1, max(-2, -len(right)))]
+    batch = range(-min(len(left), len(right)), -2)
+    shared += [(i, i) for i in batch if not is_same(left[i], 1) and not is_same(right[i], 1)]
+    for i, j in shared:
+        if not isinstance(left[i], int):
+            left[i] = right[j]
+        elif not isinstance(right[j], int):
+            right[j] = left[i]
+    return op.matmul(node.matched(a, left), node.matched(b, right))
+
+
+def matmul(node: Node) -> relax.Expr:
+    return _product(node, node.input(0), node.input(1))
+
+
+def integer_matmul(node: Node) -> relax.Expr:
+    """A vector of zero points has one for each row of the first input, or column of the second."""
+
+    def centred(i: int) -> relax.Expr:
+        x = op.astype(node.input(i), "int32")
+        if not node.has(i + 2):
+            return x
+        zero = op.astype(node.input(i + 2), "int32")
+        return x - (
+            op.expand_dims(zero, 1) if i == 0 and node.rank(2) == 1 < node.rank(0) else zero
+        )
+
+    return _product(node, centred(0), centred(1))
+
+
+def _subscripts(node: Node) -> tuple[list[list[str]], list[str]]:
+    """The labels of each input's axes, and of the output's. Those under `...` are numbers."""
+    equation = node.attribute("equation").replace(" ", "")
+    given, arrow, wanted = equation.partition("->")
+    problem = node.error(f"has an equation, {equation!r}, that does not fit its inputs")
+
+    def labels(term: str, rank: int) -> list[str]:
+        before, dots, after = term.partition("...")
+        count = rank - len(before) - len(after)
+        if not _TERM.fullmatch(term) or count < 0 or (count and not dots):
+            raise problem
+        return [*before, *map(str, range(-count, 0)), *after]
+
+    if len(terms := given.split(",")) != len(node.values):
+        raise problem
+    inputs = [labels(term, node.rank(i)) for i, term in enumerate(terms)]
+    counts = Counter(label for term in inputs for label in term)
+    if not arrow:
+        wanted = "..." + "".join(sorted(k for k, n in counts.items() if k.isalpha() and n == 1))
+    dots = sum(not label.isalpha() for label in counts) if "..." in wanted else 0
+    output = labels(wanted, len(wanted.replace("...", "")) + dots)
+    if len(set(output)) < len(output) or not set(output) <= set(counts):
+        raise problem
+    return inputs, output
+
+
+def einsum(node: Node) -> relax.Expr:
+    """One sum over every label that the output lacks. A size of 1 broadcasts."""
+    inputs, output = _subscripts(node)
+    seen: dict[str, list[list[Dim]]] = {}
+    for i, term in enumerate(inputs):
+        for label, n in zip(term, node.dims(i), strict=True):
+            seen.setdefault(label, []).append([n])
+    sizes = {label: broadcast(each)[0] for label, each in seen.items()}
+    operands = []
+    for i, term in enumerate(inputs):
+        pairs = [(n, sizes[label]) for label, n in zip(term, node.dims(i), strict=True)]
+        if any(isinstance(n, int) and n != 1 and n != size for n, size in pairs):
+            raise node.error("has a label that stands for two sizes")
+        operands.append(
+            node.matched(node.widened(i), [1 if is_same(n, 1) else m for n, m in pairs])
+        )
+    summed = [label for label in sizes if label not in output]
+
+    def element(at: Sequence[Expr], *tensors: te.Tensor) -> Expr:
+        extents: dict[str, Expr] = {}
+        steps = [[not is_same(n, 1) for n in dims_of(x)] for x in operands]
+        for x, term, moves in zip(tensors, inputs, steps, strict=True):
+            extents |= {k: n for k, n, is_long in zip(term, x.shape, moves, strict=True) if is_long}
+        axes = reduce_axes(*(extents.get(label, 1) for label in summed))
+        place = dict(zip((*output, *summed), (*at, *axes), strict=True))
+        factors = (
+            x(*(place[k] if is_long else index(0) for k, is_long in zip(term, moves, strict=True)))
+            for x, term, moves in zip(tensors, inputs, steps, strict=True)
+        )
+        product = reduce(mul, factors)
+        return te.sum(product, axes) if axes else product
+
+    return node.narrowed(node.compute("einsum", [sizes[k] for k in output], element, *operands))

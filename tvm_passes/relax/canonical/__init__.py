@@ -1,0 +1,1 @@
+"""Passes that give each operator one spelling, one order of axes and a safe dtype."""

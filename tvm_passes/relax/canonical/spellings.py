@@ -1,0 +1,111 @@
+"""One spelling for each operator that has a kernel."""
+
+from __future__ import annotations
+
+import tvm
+from tvm import relax
+
+from ..._tvm import operator
+from ...fold.affine import along
+from ..constants import to_relax
+from ..graph import Graph, rule_pass
+from ..values import is_plane, is_static, shape, static_shape
+from .imported import legalized_clip, legalized_pad, spelled_instance_norm
+
+
+def fold_constants() -> tvm.transform.Pass:
+    return rule_pass("FoldConstants", _constant)
+
+
+def canonicalize() -> tvm.transform.Pass:
+    imported = legalized_clip, legalized_pad, spelled_instance_norm
+    return tvm.transform.Sequential(
+        [
+            rule_pass("Canonicalize", _nearest_resize, _prelu, _split, *imported),
+            relax.transform.CanonicalizeBindings(),
+            rule_pass("GroupNorm", _group_norm),
+        ]
+    )
+
+
+def _constant(graph: Graph, var: relax.Var) -> relax.Expr | None:
+    array = graph.constant(var)
+    return to_relax(array) if array is not None and operator(graph.values[var]) else None
+
+
+_REPEATING_MODES = {
+    "asymmetric": ("floor", ""),
+    "half_pixel": ("round", "round_prefer_floor", "round_prefer_ceil"),
+    "pytorch_half_pixel": ("round", "round_prefer_floor", "round_prefer_ceil"),
+}
+"""The roundings with which each coordinate mode, at a whole factor, takes cell `i // factor`."""
+
+
+def _nearest_resize(graph: Graph, var: relax.Var) -> relax.Expr | None:
+    call = graph.call(var, "resize2d", "resize3d")
+    if not call or not is_static(call.args[0]) or not is_static(var, [str(call.args[0].ty.dtype)]):
+        return None
+    a, y = call.attrs, call.args[0]
+    roundings = _REPEATING_MODES.get(str(a.coordinate_transformation_mode), ())
+    axes = list(zip(shape(y), shape(var), strict=True))
+    if a.method != "nearest_neighbor" or a.rounding_method not in roundings:
+        return None
+    if any(want % have for have, want in axes):
+        return None
+    for axis, (have, want) in enumerate(axes):
+        if want > have:
+            y = relax.op.repeat(y, want // have, axis)
+    return y
+
+
+def _group_norm(graph: Graph, var: relax.Var) -> relax.Expr | None:
+    """Exporters spell it as an instance norm between two reshapes, with a channel to a group."""
+    if not (back := graph.call(var, "reshape")) or not is_static(var) or var.ty.ndim < 3:
+        return None
+    norm = graph.call(back.args[0], "instance_norm")
+    if not norm or graph.only_user(back.args[0]) is None or not is_static(norm.args[0]):
+        return None
+    (grouped, *vectors), a = norm.args, norm.attrs
+    (images, channels), groups = shape(var)[:2], shape(grouped)[1]
+    if a.channel_axis % grouped.ty.ndim != 1 or not is_plane(a.axes, grouped):
+        return None
+    if images != shape(grouped)[0] or channels % groups:
+        return None
+    there = graph.call(grouped, "reshape")
+    is_undone = there and is_static(there.args[0]) and shape(there.args[0]) == shape(var)
+    x = there.args[0] if there and is_undone else relax.op.reshape(grouped, shape(var))
+
+    def by_channel(vector: relax.Expr) -> relax.Expr:
+        if (known := graph.constant(vector)) is None:
+            return relax.op.repeat(vector, channels // groups, 0)
+        return to_relax(known.repeat(channels // groups))
+
+    axes = list(range(2, var.ty.ndim))
+    return relax.op.nn.group_norm(
+        x, *map(by_channel, vectors), groups, 1, axes, a.epsilon, a.center, a.scale
+    )
+
+
+def _split(graph: Graph, var: relax.Var) -> relax.Expr | None:
+    """Each part is a slice."""
+    item = graph.values[var]
+    if not isinstance(item, relax.TupleGetItem) or not is_static(var):
+        return None
+    if not (call := graph.call(item.tuple_value, "split")) or not is_static(call.args[0]):
+        return None
+    axis = int(call.attrs.axis) % var.ty.ndim
+    sizes = [static_shape(part)[axis] for part in call.ty.fields]  # type: ignore[index]
+    if sum(sizes) != shape(call.args[0])[axis]:
+        return None
+    start = sum(sizes[: item.index])
+    return relax.op.strided_slice(call.args[0], [axis], [start], [start + sizes[item.index]])
+
+
+def _prelu(graph: Graph, var: relax.Var) -> relax.Expr | None:
+    """`x * slope` below zero is `relu(x) - slope * relu(-x)`, which broadcasts as others do."""
+    if not (call := graph.call(var, "prelu")) or not is_static(var):
+        return None
+    x, rank = call.args[0], var.ty.ndim
+    slope = relax.op.reshape(call.args[1], along(int(call.attrs.axis) % rank, rank))
+    below = relax.op.multiply(slope, relax.op.nn.relu(relax.op.negative(x)))
+    return relax.op.subtract(relax.op.nn.relu(x), below)

@@ -1,0 +1,1 @@
+"""Passes after our kernels are in place: the other operators, then memory."""

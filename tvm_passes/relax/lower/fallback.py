@@ -1,0 +1,109 @@
+"""Fuse and schedule every TIR function that is not one of our kernels."""
+
+from __future__ import annotations
+
+from itertools import groupby
+
+import numpy as np
+import tvm
+from tvm import relax
+
+from ..._tvm import PrimFunc, contains, keeping_errors, map_nodes, tir
+from ...errors import Error
+from ...kernels import registry
+from ...kernels.backends import Backend, Cpu
+from ...kernels.kernel import CPU_ONLY
+from ...kernels.te import calls
+from ...kernels.tir.recurrent import Recurrent
+from ..constants import to_relax
+from ..graph import Graph, own_functions, rule_pass, tidied, with_defaults
+
+KERNEL = "tvm_passes.kernel"
+"""An attribute of a plain function: the key of the spec of a kernel that computes the same."""
+_BINARY = (
+    *("add", "subtract", "multiply", "divide", "maximum", "minimum", "power"),
+    *("equal", "not_equal", "less", "less_equal", "greater", "greater_equal"),
+    *("bitwise_and", "bitwise_or", "bitwise_xor", "floor_divide", "floor_mod", "mod"),
+)
+_FOLDED = ("add", "subtract", "multiply", "divide")
+
+
+def keep_scalars() -> tvm.transform.Pass:
+    """TVM writes a scalar constant into a kernel as a literal. It then takes `x * 0` for 0 even if
+    `x` is NaN, refuses `x / 0`, logs a warning about `x ** 3`, and cannot write every integer.
+    Those constants become vectors of one."""
+    return rule_pass("KeepScalars", _with_vectors)
+
+
+def _with_vectors(graph: Graph, var: relax.Var) -> relax.Expr | None:
+    if not (call := graph.call(var, *_BINARY)):
+        return None
+
+    def is_unsafe(x: np.ndarray | None) -> bool:
+        if x is None or x.ndim:
+            return False
+        if "float" in x.dtype.name:
+            return bool(x >= 3 if call.name == "power" else x == 0 and call.name in _FOLDED)
+        return abs(int(x)) >= 1 << 31
+
+    known = [*map(graph.constant, call.args)]
+    if not any(map(is_unsafe, known)):
+        return None
+    pairs = zip(call.args, known, strict=True)
+    args = [to_relax(x.ravel()) if x is not None and is_unsafe(x) else arg for arg, x in pairs]
+    y = relax.Call(call.op, args)
+    return y if var.ty.ndim else relax.op.reshape(y, ())
+
+
+def fuse_ops() -> tvm.transform.Pass:
+    """TVM's default of 256 operators to a fusion makes expressions too deep to rewrite."""
+
+    def transform(module: tvm.IRModule, _: object) -> tvm.IRModule:
+        module = _apart_at_new_sizes(module)
+        with with_defaults({"relax.FuseOps.max_depth": 32}):
+            return relax.transform.FuseOps(fuse_opt_level=1)(module)
+
+    return tvm.transform.module_pass(transform, opt_level=0, name="tvm_passes.FuseOps")
+
+
+def _apart_at_new_sizes(module: tvm.IRModule) -> tvm.IRModule:
+    """End a dataflow block at each match_cast, or fusion may move a size's use before it."""
+    plain: dict[relax.Var, relax.Var] = {}
+
+    def outliving(var: relax.Var) -> relax.Var:
+        return plain.setdefault(var, relax.Var(var.name, var.ty))
+
+    def split(body: relax.SeqExpr) -> relax.SeqExpr:
+        blocks = [
+            (relax.BindingBlock if is_cast else type(block))(list(run))
+            for block in body.blocks
+            for is_cast, run in groupby(block.bindings, lambda b: isinstance(b, relax.MatchCast))
+        ]
+        return relax.SeqExpr(blocks, body.body)
+
+    changed = {
+        name: map_nodes(map_nodes(function, relax.DataflowVar, outliving), relax.SeqExpr, split)
+        for name, function in own_functions(module)
+        if contains(function, relax.MatchCast)
+    }
+    return relax.transform.CanonicalizeBindings()(tidied(module, changed)) if changed else module
+
+
+def schedule_rest(backend: Backend) -> tvm.transform.Pass:
+    @keeping_errors()
+    def transform(func: tvm.tirx.PrimFunc, *_: object) -> tvm.tirx.PrimFunc:
+        if (what := func.attrs.get(CPU_ONLY)) and not isinstance(backend, Cpu):
+            raise Error(f"{what} runs only on a CPU")
+        if isinstance(spec := registry.spec_of(func.attrs.get(KERNEL)), Recurrent):
+            return backend.recurrence(spec)
+        if spec:
+            return calls.in_place_of(func, backend.kernel(spec).func)
+        return func if func.attrs.get("tirx.is_scheduled") else backend.fallback(_anonymous(func))
+
+    return tvm.tirx.transform.prim_func_pass(transform, opt_level=0, name="tvm_passes.ScheduleRest")
+
+
+def _anonymous(func: PrimFunc) -> PrimFunc:
+    """TVM names arguments after a model's values, and would write those names into source code."""
+    names = {param: tir.Var(f"value{i}", param.ty) for i, param in enumerate(func.params)}
+    return map_nodes(func, tir.Var, lambda var: names.get(var, var))

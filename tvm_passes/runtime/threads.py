@@ -1,0 +1,86 @@
+"""TVM's thread pool, which belongs to the calling thread."""
+
+from __future__ import annotations
+
+import math
+import os
+import threading
+import warnings
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import cache
+from numbers import Integral
+from pathlib import Path
+from typing import TypeVar
+
+import tvm
+
+from ..errors import Error
+
+_SHARE_THESE_CPUS = -3
+"""The only mode in which TVM pins no thread to one core and leaves the caller's affinity alone."""
+
+_pool_size = tvm.get_global_func("runtime.NumThreads")
+_applied = threading.local()
+T = TypeVar("T")
+
+
+def check_threads(threads: int | None) -> None:
+    if threads is not None and (not isinstance(threads, Integral) or threads < 1):
+        raise Error(f"threads must be a whole number above 0, or None, not {threads!r}")
+
+
+def thread_count(threads: int | None) -> int:
+    """Workers spin while they wait, so more of them than cores would only slow each other."""
+    return int(min(len(os.sched_getaffinity(0)), cpu_quota(), threads or math.inf))
+
+
+@cache
+def cpu_quota(root: Path = Path("/")) -> float:
+    """The cores' worth of time, rounded up, that a container or any control group allows."""
+    quotas = [math.inf]
+    with suppress(OSError):
+        for line in (root / "proc/self/cgroup").read_text().splitlines():
+            _, controllers, name = line.split(":", 2)
+            if controllers and "cpu" not in controllers.split(","):
+                continue
+            files = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if controllers else ("cpu.max",)
+            # A parent's limit holds too, and a container sees its own group as the topmost.
+            for group in (own := Path(name.lstrip("/")), *own.parents):
+                with suppress(OSError):
+                    folder = root / "sys/fs/cgroup" / controllers / group
+                    time, period = " ".join((folder / file).read_text() for file in files).split()
+                    if time.isdigit():
+                        quotas.append(math.ceil(int(time) / int(period)))
+    return min(quotas)
+
+
+def with_threads(threads: int | None, work: Callable[[], T]) -> T:
+    """A pool's workers do not survive a fork, so there a new thread, with a new pool, stands in."""
+    if vars(_applied).setdefault("process", os.getpid()) == os.getpid():
+        use_threads(threads)
+        return work()
+    if getattr(_applied, "stand_in", (None,))[0] != os.getpid():
+        _applied.stand_in = os.getpid(), ThreadPoolExecutor(1)
+    result: T = _applied.stand_in[1].submit(with_threads, threads, work).result()
+    return result
+
+
+def use_threads(threads: int | None) -> None:
+    """Size the calling thread's pool, unless it is as the last call left it."""
+    cpus = os.sched_getaffinity(0)
+    # Asking for the size first would create the pool, at a size that can never grow.
+    last = getattr(_applied, "state", None)
+    if last and last == (cpus, threads, _pool_size()):
+        return
+    count = thread_count(threads)
+    configure = tvm.get_global_func("runtime.config_threadpool")
+    configure(_SHARE_THESE_CPUS, count, [str(cpu) for cpu in sorted(cpus)])
+    _applied.state = (cpus, threads, size := _pool_size())
+    if size < count:
+        warnings.warn(
+            f"running on {size} threads, not {count}: TVM had already made this thread's pool, "
+            "which cannot grow. Set TVM_NUM_THREADS, or run the model from a new thread",
+            stacklevel=4,
+        )
