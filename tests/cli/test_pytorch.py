@@ -9,8 +9,8 @@ import pytest
 import torch
 from torch import nn
 
-from tests.pytorch.test_layers import trained
 from tests.support import assert_close
+from tests.torch.test_layers import trained
 
 
 def save(model, *inputs, path="model.pt2", **options):

@@ -10,22 +10,22 @@ from tests.cases.ops import (
     test_scale_shift,
     test_wider_statistics_and_an_output_that_is_left_out,
 )
-from tests.kernels.test_cases import test_cases
-from tests.kernels.test_conv import test_any_convolution, test_any_transposed_convolution
-from tests.kernels.test_dense import test_any_matmul_takes_its_bias_and_activation
-from tests.kernels.test_planes import (
+from tests.kernels.cpu.test_conv import test_any_convolution, test_any_transposed_convolution
+from tests.kernels.cpu.test_dense import test_any_matmul_takes_its_bias_and_activation
+from tests.kernels.cpu.test_pool import test_a_maximum_keeps_minus_infinity_and_nan
+from tests.kernels.cpu.test_pool import test_any_pool as test_any_pool_in_either_layout
+from tests.kernels.cpu.test_reductions import (
     test_an_exported_group_norm_is_one_kernel,
     test_any_plane,
     test_instance_norm_of_hard_planes,
     test_instance_norm_whose_first_cell_is_an_outlier,
 )
-from tests.kernels.test_pool import test_a_maximum_keeps_minus_infinity_and_nan
-from tests.kernels.test_pool import test_any_pool as test_any_pool_in_either_layout
-from tests.onnx.test_guards import (
+from tests.kernels.test_cases import test_cases
+from tests.onnx.converters.test_guards import (
     test_a_name_in_a_message_stays_text,
     test_bad_values_are_refused_and_the_model_stays_usable,
 )
-from tests.onnx.test_recurrent import test_against_the_reference as test_recurrent_layers
+from tests.onnx.converters.test_recurrent import test_against_the_reference as test_recurrent_layers
 from tests.relax.test_claim import test_any_graph
 from tests.relax.test_floats import (
     test_floats_are_not_simplified_as_real_numbers,

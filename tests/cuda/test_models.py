@@ -13,7 +13,7 @@ from tests.cases.folding import Layers
 from tests.cases.ops import HOST, normal, test_any_gradient
 from tests.cuda import emulator
 from tests.deploy.support import every_kernel
-from tests.kernels.test_generic import CASES
+from tests.kernels.te.test_llvm import CASES
 from tests.support import assert_close, check, inputs_for, kernels
 from tvm_passes import ops
 from tvm_passes.compare.net import Net, resnet

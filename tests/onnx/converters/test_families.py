@@ -11,7 +11,17 @@ import pytest
 import tvm_passes
 from tvm_passes.onnx.converters import CONVERTERS, tvm_converters
 
-from .draw import FAMILIES, OPENS_AXES, TVMS, WAYS, case_of, check, draws, dtypes_of, opsets_of
+from .families.draw import (
+    FAMILIES,
+    OPENS_AXES,
+    TVMS,
+    WAYS,
+    case_of,
+    check,
+    draws,
+    dtypes_of,
+    opsets_of,
+)
 
 ROUNDS = int(os.environ.get("OPERATOR_ROUNDS", "0"))
 KNOWN = {schema.name for schema in onnx.defs.get_all_schemas()}

@@ -1,4 +1,4 @@
-"""`python -m tests.pytorch.programs [COUNT [FIRST]]` compiles random PyTorch programs.
+"""`python -m tests.torch.programs [COUNT [FIRST]]` compiles random PyTorch programs.
 
 It prints those that are not right, and exits 1 if one is neither right nor refused.
 """
@@ -11,12 +11,12 @@ import warnings
 from collections import Counter
 
 import numpy as np
-import torch
-from torch import nn
 
+import torch
 import tvm_passes
 from tests.isolation import outcomes
 from tests.support import assert_close
+from torch import nn
 
 from .steps import STEPS
 

@@ -1,1 +1,0 @@
-"""`torch.export` programs, against PyTorch itself in float64."""
