@@ -11,12 +11,12 @@ import warnings
 from collections import Counter
 
 import numpy as np
-
 import torch
+from torch import nn
+
 import tvm_passes
 from tests.isolation import outcomes
 from tests.support import assert_close
-from torch import nn
 
 from .steps import STEPS
 

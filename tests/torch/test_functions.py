@@ -2,11 +2,11 @@
 
 import numpy as np
 import pytest
-
 import torch
+from torch import nn
+
 import tvm_passes
 from tests.support import assert_close
-from torch import nn
 
 
 def export(function, x):

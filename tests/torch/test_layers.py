@@ -4,12 +4,12 @@ import copy
 
 import numpy as np
 import pytest
-
 import torch
+from torch import nn
+
 import tvm_passes
 from tests.reference import interpreter, windows
 from tests.support import assert_close, kernels
-from torch import nn
 
 MODES = {"zeros": "constant", "reflect": "reflect", "replicate": "edge", "circular": "wrap"}
 

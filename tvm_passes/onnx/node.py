@@ -14,7 +14,7 @@ from tvm import relax, te
 
 from .._tvm import Expr, index, tir
 from ..errors import Error
-from ..kernels.tir.guard import guard
+from ..kernels.guard import guard
 from ..relax.constants import to_relax
 from ..relax.values import NARROW_FLOATS, cast, dtype, static_shape
 from .inference import Operand, type_of

@@ -20,7 +20,7 @@ from tvm.target import Target
 
 from ..._tvm import PrimFunc, lower_blocks, map_nodes, operator
 from ...errors import Error
-from ...kernels.tir.guard import REPORT
+from ...kernels.guard import REPORT
 from ..objects import object_code
 
 _ON_STACK = "disable_lower_builtin"

@@ -8,7 +8,7 @@ import tvm
 from tvm import relax
 
 from ..._tvm import operator, tir
-from ...kernels.tir.guard import MESSAGE, guard
+from ...kernels.guard import MESSAGE, guard
 from ..graph import map_blocks, own_functions, tidied
 from ..values import dtype
 

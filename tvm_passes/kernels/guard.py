@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from ..._tvm import PrimFunc, sealed, tir
-from ..cuda.builder import bound
-from .statements import store, tensor, when
+from .._tvm import PrimFunc, sealed, tir
+from .cuda.builder import bound
+from .tir.statements import store, tensor, when
 
 REPORT = "TVMFFIErrorSetRaisedFromCStr"
 """The function of TVM's runtime that takes the message."""
