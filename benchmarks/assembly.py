@@ -5,11 +5,12 @@ import re
 import tvm
 
 import tvm_passes
-from tvm_passes.kernels import cpu
+from tvm_passes.kernels.backends import Backend
 from tvm_passes.kernels.cpu.machine import Machine
 from tvm_passes.kernels.specs.array import Array
 from tvm_passes.kernels.specs.conv import Conv
-from tvm_passes.kernels.specs.formula import Formula, Step
+from tvm_passes.kernels.specs.formula import Formula
+from tvm_passes.kernels.specs.number_types import NumberTypes
 from tvm_passes.kernels.specs.source import Source
 from tvm_passes.kernels.specs.window import Window
 from tvm_passes.relax.lower.target_workarounds import fit_to
@@ -34,8 +35,8 @@ def inner_loop(profile: str, layer: str) -> tuple[str, str]:
     x = Array((1, depth, side * stride, side * stride), "float32", block)
     pads = (size // 2,) * 2
     window = Window((size, size), (stride, stride), (1, 1), pads, pads, (side, side))
-    no_epilogue = Formula((), (Step("result", "float32"),))
-    kernel = cpu.kernel(Conv(Source.of(x), channels, 1, window, no_epilogue), machine)
+    numbers = Formula.keeping("float32"), NumberTypes.exact("float32", depth * size * size)
+    kernel = Backend(machine).kernel(Conv(Source.of(x), channels, 1, window, *numbers))
     module = fit_to(target)(tvm.IRModule({"k": kernel.func.with_attr("global_symbol", "k")}))
     with tvm.transform.PassContext(config={"tirx.disable_assert": True}):
         text = tvm.tirx.build(module, target).inspect_source("asm")

@@ -15,7 +15,7 @@ import tvm_passes
 from tests import reference
 from tvm_passes.fold.plan import Options
 from tvm_passes.kernels.cpu.machine import Machine
-from tvm_passes.kernels.cuda import Gpu
+from tvm_passes.kernels.cuda.gpu import Gpu
 from tvm_passes.onnx.batch_norm import explain
 from tvm_passes.onnx.read import read, signature_of
 from tvm_passes.onnx.value_info import Known

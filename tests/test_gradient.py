@@ -10,7 +10,7 @@ from tvm import relax
 from tests.cases.ops import HOST, differences, normal
 from tests.reference import interpreter
 from tests.support import assert_close, function_of
-from tvm_passes.kernels import cpu
+from tvm_passes.kernels.backends import Backend
 
 op = relax.op
 
@@ -52,9 +52,9 @@ def test_against_finite_differences(axis, affine, pipeline, batch):
         return (y * np.moveaxis(dy, axis, 1)).sum()
 
     module = function_of(loss, x=ty, scale=scale, bias=bias, dy=ty)
-    with mock.patch.object(cpu, "kernel", wraps=cpu.kernel) as kernel:
+    with mock.patch.object(Backend, "kernel", autospec=True, side_effect=Backend.kernel) as kernel:
         _, got = differentiated(module, pipeline)(x, scale, bias, dy)
-    specs = {type(call.args[0]).__name__ for call in kernel.call_args_list}
+    specs = {type(call.args[1]).__name__ for call in kernel.call_args_list}
     assert ("InstanceNormGrad" in specs) == (pipeline == "tvm_passes")
     assert_close(got[0], differences(lambda x: reference(x, scale, bias), x))
     assert_close(got[1], differences(lambda scale: reference(x, scale, bias), scale))

@@ -22,7 +22,7 @@ from .deploy.library import Manifest, Unlinked, with_manifest
 from .errors import Error, reported_as
 from .fold.plan import Options
 from .fold.report import Report, joined
-from .relax.claim.write import Claimed
+from .kernels.kernel import KernelCall
 from .relax.graph import with_defaults
 from .relax.pipeline import Pipeline
 from .relax.program import RelaxProgram
@@ -92,7 +92,7 @@ class Build:
     module: tvm.runtime.Module
     content: Callable[[], Unlinked | bytes]
     """Gives what `save` writes."""
-    claimed: Sequence[Claimed] = ()
+    claimed: Sequence[KernelCall] = ()
 
     def __post_init__(self) -> None:
         self.runner = Runner(self.manifest, self.module)
@@ -126,7 +126,7 @@ def build_bundle(
 @contextmanager
 def _lowered(
     program: Program, signature: Signature, target: Target, options: Options, for_bundle: bool
-) -> Iterator[tuple[tvm.IRModule, Report, list[Claimed]]]:
+) -> Iterator[tuple[tvm.IRModule, Report, list[KernelCall]]]:
     """The module after our passes, inside the context in which to generate its code."""
     module, report = program.folded(signature, options)
     passes: tvm.transform.Pass = Pipeline(replace(options, fold=False), for_bundle)

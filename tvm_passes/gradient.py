@@ -11,7 +11,7 @@ from . import ops
 from ._tvm import keeping_errors
 from .errors import Error
 from .kernels import registry
-from .kernels.specs.array import working_dtype
+from .kernels.specs.array import widened
 from .kernels.te import calls, definitions
 from .relax.lower.fallback import KERNEL
 from .relax.values import dtype, ints, is_static
@@ -55,7 +55,7 @@ def _gradient(
 
     order = [0, channel, *plane]
     x, dy = permuted(x, order), permuted(dy, order)
-    scale, wide = gamma if a.scale else builder.emit(op.ones_like(gamma)), working_dtype(dtype(x))
+    scale, wide = gamma if a.scale else builder.emit(op.ones_like(gamma)), widened(dtype(x))
     if is_static(x):
         _, *stats = _emit(builder, ops.instance_norm, x, scale, beta, a.epsilon, True, wide)
     else:

@@ -1,4 +1,4 @@
-"""The kernels by themselves, for someone else's TE or Relax code, on either line of TVM.
+"""The kernels by themselves, for someone else's TE or Relax code, on either version of TVM.
 
 Each function takes and returns `te.Tensor`s laid out as `[N, C, *plane]`. What it returns is an
 ordinary TE compute, right under any schedule; `schedule` puts the fast kernel in its place.
@@ -18,8 +18,8 @@ from tvm.target import Target
 from ._tvm import PrimFunc, tir
 from .deploy import profile
 from .errors import Error
-from .kernels import backends
-from .kernels.specs.array import FLOATS, Array, working_dtype
+from .kernels.backends import Backend
+from .kernels.specs.array import FLOATS, Array, widened
 from .kernels.specs.attributes import Attributes
 from .kernels.specs.copy import Copy
 from .kernels.specs.formula import Formula, Step
@@ -86,15 +86,12 @@ def _pool(
     array = _array(f"the input of {name}", x, dtypes=_ORDERED if kind == "max" else FLOATS)
     if unknown := sorted(given.keys() - {*_WINDOW, own}):
         raise Error(f"{name} has no attribute {unknown[0]!r}, only {', '.join(_WINDOW)} and {own}")
-    attributes, plane = (
-        Attributes(name, {**given, "kernel_shape": kernel_shape}.get),
-        array.shape[2:],
-    )
+    attributes = Attributes(name, {**given, "kernel_shape": kernel_shape}.get)
+    plane = array.shape[2:]
     window = attributes.window(plane, attributes.sizes("kernel_shape", len(plane), 1))
     axes, count_pads = sliding_axes(plane, window), bool(given.get("count_include_pad"))
     y = definitions.pool(x, kind, axes, count_pads)
-    spec = pool_spec(Source.of(array), kind, axes, Formula.keeping(array.dtype), count_pads)
-    calls.record(spec, [x], [y])
+    calls.record(pool_spec(array, kind, axes, count_pads), [x], [y])
     return y, axes
 
 
@@ -125,7 +122,7 @@ def scale_shift(x: te.Tensor, scale: te.Tensor, shift: te.Tensor, axis: int = 1)
     shape = (math.prod(array.shape[:axis]), size, *[inner] * (inner > 1))
     along = (size, *[1] * (inner > 1))
     operands = (Array(shape, array.dtype), *(Array(along, v.dtype) for v in vectors))
-    wide = max(working_dtype(operand.dtype) for operand in operands)
+    wide = max(widened(operand.dtype) for operand in operands)
     steps = (
         *(Step("operand", operand.dtype, value=i) for i, operand in enumerate(operands)),
         *(Step("cast", wide, (i,)) for i in range(3)),
@@ -193,7 +190,7 @@ def schedule(tensors: Sequence[te.Tensor], target: str | os.PathLike[str] | Targ
     is_tvms = isinstance(target, dict) or (
         isinstance(target, str) and target.partition(" ")[0] == "llvm"
     )
-    backend = backends.of(profile.resolve(Target(target) if is_tvms else target))
+    backend = Backend.of(profile.resolve(Target(target) if is_tvms else target))
     func = calls.function(tensors, lambda spec: backend.kernel(spec).func, backend.loops)
     # With no symbol it could not be built, and with a common one it could not join a module.
     return func.with_attr("global_symbol", f"tvm_passes_op{next(_SERIAL)}")

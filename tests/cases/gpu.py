@@ -5,12 +5,14 @@ from tvm_passes.kernels.specs.conv import Conv
 from tvm_passes.kernels.specs.copy import Copy
 from tvm_passes.kernels.specs.dense import Dense
 from tvm_passes.kernels.specs.formula import Formula, Step
+from tvm_passes.kernels.specs.number_types import NumberTypes
 from tvm_passes.kernels.specs.pool import Axis, Pool
 from tvm_passes.kernels.specs.reductions import GlobalPool, InstanceNorm, InstanceNormGrad
 from tvm_passes.kernels.specs.source import Source
 from tvm_passes.kernels.specs.window import Window
 
 SPECS = {}
+_FLOAT32 = NumberTypes.exact("float32", 1)
 
 
 def residual(array):
@@ -50,5 +52,7 @@ for _dtype in "float32", "float16":
 for _name, _images, _groups in ("large", 32, 1), ("small", 1, 1), ("depthwise", 32, 128):
     _x = Array((_images, 128, 28, 28), "float32", last=True)
     _window = Window((3, 3), *[(1, 1)] * 4, (28, 28))
-    SPECS[f"conv-{_name}"] = Conv(Source.of(_x), 128, _groups, _window, residual(_x))
-SPECS["dense"] = Dense(Source.of(Array((1, 512), "float32")), 1000, Formula.keeping("float32"))
+    SPECS[f"conv-{_name}"] = Conv(Source.of(_x), 128, _groups, _window, residual(_x), _FLOAT32)
+SPECS["dense"] = Dense(
+    Source.of(Array((1, 512), "float32")), 1000, Formula.keeping("float32"), _FLOAT32
+)

@@ -8,7 +8,8 @@ import tvm_passes
 from tests.cases.gpu import SPECS
 from tests.relay.support import const, module_of, random
 from tvm_passes._tvm import contains, tir
-from tvm_passes.kernels import cuda
+from tvm_passes.kernels.backends import Backend
+from tvm_passes.kernels.cuda.gpu import Gpu
 
 
 def verified(func, threads=1024):
@@ -18,7 +19,7 @@ def verified(func, threads=1024):
 
 @pytest.mark.parametrize("name", [name for name in SPECS if not name.startswith(("conv", "dense"))])
 def test_each_kernel_lowers(name):
-    func = tvm.lower(cuda.kernel(SPECS[name], cuda.Gpu()).func)["main"]
+    func = tvm.lower(Backend(Gpu()).kernel(SPECS[name]).func)["main"]
     assert verified(func)
     assert not verified(func, threads=4)
 

@@ -31,7 +31,8 @@ BlockNode: Any = _line.BlockNode
 Allocation: Any = _line.Allocation
 ScheduleError = _line.scheduling.schedule.ScheduleError
 Call, Load = _line.Call, _line.Load
-dtype_of, map_nodes, get_block = _line.dtype_of, _line.map_nodes, _line.get_block
+dtype_of, get_block = _line.dtype_of, _line.get_block
+map_nodes, nodes_of = _line.map_nodes, _line.nodes_of
 buffer, allocating, arguments = _line.buffer, _line.allocating, _line.arguments
 NO_ALIAS, loaded, rooted = _line.NO_ALIAS, _line.loaded, _line.rooted
 Analyzer, barrier, prefetch = _line.Analyzer, _line.barrier, _line.prefetch
@@ -113,7 +114,7 @@ def contains(
     root: Any, kind: type | tuple[type, ...], test: Callable[[Any], bool] = lambda _: True
 ) -> bool:
     """Whether `root` has a node of a kind that passes `test`."""
-    return any(map(test, _line.nodes_of(root, kind)))
+    return any(map(test, nodes_of(root, kind)))
 
 
 def calls_runtime(kernel: PrimFunc) -> bool:

@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-import math
 import statistics
 import time
 from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import tvm
 from tvm import relax
 
 from ..build import Build
-from ..relax.claim.write import Claimed
+from ..kernels.kernel import KernelCall
+from ..sizes import size_in_bytes
 from .peers import Inputs
 
 _SECONDS = 1.0
@@ -44,7 +43,8 @@ def kernel_times(built: Build, inputs: Inputs) -> list[KernelTime]:
         if name.startswith(("vm.builtin.", "runtime.")):
             return
         if is_before and len(runs) == 1:
-            calls.append((str(name), sum(map(_bytes, args))))
+            tensors = (x for x in args if isinstance(x, tvm.runtime.Tensor))
+            calls.append((str(name), sum(size_in_bytes(x.shape, x.dtype) for x in tensors)))
         if built.manifest.gpu:
             device.sync()
         runs[-1].append(time.perf_counter())
@@ -62,16 +62,10 @@ def kernel_times(built: Build, inputs: Inputs) -> list[KernelTime]:
         # The slices of a batch make the same calls over again.
         claims = [claim for claim in built.claimed if claim.function == name]
         number = seen[name] % len(claims) if claims else seen[name]
-        claim = claims[number] if claims else Claimed(name, name, (), 0)
+        claim = claims[number] if claims else KernelCall(name, name)
         row = found.setdefault((name, number), KernelTime(claim.kernel, claim.layers))
         row.seconds += statistics.median(run[2 * i + 1] - run[2 * i] for run in runs[1:])
         row.operations += claim.operations
         row.bytes += size
         seen[name] += 1
     return list(found.values())
-
-
-def _bytes(argument: Any) -> int:
-    if not isinstance(argument, tvm.runtime.Tensor):
-        return 0
-    return math.prod(argument.shape) * np.dtype(str(argument.dtype)).itemsize

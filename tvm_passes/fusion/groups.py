@@ -1,17 +1,17 @@
-"""Which bindings of a dataflow block become one kernel."""
+"""Which operators form one kernel."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from tvm import relax
-
+from ..kernels.specs import Spec
+from ..kernels.specs.conv import Conv
+from ..kernels.specs.pool import Pool
+from ..kernels.specs.reductions import InstanceNorm
 from ..kernels.specs.source import Remap
-from ..relax.claim.elementwise import term
-from ..relax.claim.operators import Operator, read_operator, read_remap
-from ..relax.graph import Graph
-from ..relax.values import CONVS, TRANSPOSED_CONVS, shape
+from .graph import Anchor, Node
 
 _MAX_GROUP = 32
 """Elementwise operators in one formula. A longer run is cut, which bounds the size of a kernel."""
@@ -21,100 +21,102 @@ _MAX_GROUP = 32
 class Fusion:
     """`result = epilogue(anchor(remaps(prologue)))`, where any part may be missing."""
 
-    result: relax.Var
-    source: relax.Expr
+    result: Node
+    source: Node
     """What the remaps are applied to: the last operator of the prologue, or an input."""
-    prologue: list[relax.Var] = field(default_factory=list)
-    remaps: dict[relax.Var, Remap] = field(default_factory=dict)
+    prologue: list[Node] = field(default_factory=list)
+    remaps: dict[Node, Remap] = field(default_factory=dict)
     """The last one first."""
-    anchor: tuple[relax.Var, Operator] | None = None
-    epilogue: list[relax.Var] = field(default_factory=list)
+    anchor: tuple[Node, Anchor] | None = None
+    epilogue: list[Node] = field(default_factory=list)
 
-    def is_conv(self, graph: Graph) -> bool:
-        return bool(self.anchor and graph.call(self.anchor[0], *CONVS, *TRANSPOSED_CONVS))
+    @property
+    def spec(self) -> Spec | None:
+        """The anchor's, by itself."""
+        return self.anchor[1].spec if self.anchor else None
 
-    def members(self) -> Iterator[relax.Var]:
+    def members(self) -> list[Node]:
         """The anchor first."""
-        if self.anchor:
-            yield self.anchor[0]
-        yield from (*self.prologue, *self.remaps, *self.epilogue)
+        anchor = [self.anchor[0]] if self.anchor else []
+        return [*anchor, *self.prologue, *self.remaps, *self.epilogue]
 
 
-def fusions(graph: Graph, block: list[relax.Var]) -> list[Fusion]:
-    """Elementwise operators go to the kernel before them if they can, or else to the one after."""
-    root_of = _elementwise_roots(graph, block)
-    groups: dict[relax.Var, list[relax.Var]] = {}
-    for var, root in root_of.items():
-        groups.setdefault(root, []).append(var)
+class Groups:
+    """An elementwise operator goes to the kernel before it if it can, or else to the one after."""
 
-    found = []
-    for var in reversed(block):
-        if operator := read_operator(graph, var):
-            fusion = Fusion(var, graph.values[var].args[0], anchor=(var, operator))
-            if (root := _joins(graph, var, root_of)) in groups:
-                fusion.result, fusion.epilogue = root, groups.pop(root)
-            found.append(fusion)
+    def __init__(self, nodes: Sequence[Node], epilogues_only: bool) -> None:
+        self._nodes, self._planned = nodes, set(nodes)
+        self._users: dict[Node, list[Node]] = defaultdict(list)
+        for node in nodes:
+            for x in node.inputs:
+                self._users[x].append(node)
+        self._root: dict[Node, Node] = {}
+        """For an elementwise operator, the last of its run: the only one that is read outside."""
+        self._runs: dict[Node, list[Node]] = {}
+        """By their roots, the runs that no kernel has taken yet."""
+        self.fusions: list[Fusion] = []
+        self._find_runs()
+        self._find_anchors()
+        if not epilogues_only:
+            self._find_the_rest()
 
-    inside = set(block)
-    taken: set[relax.Var] = set()
+    def _is_private(self, node: Node) -> bool:
+        """Whether a kernel may compute `node` as it reads it: nothing else needs it."""
+        return node in self._planned and not node.escapes and len(self._users[node]) == 1
 
-    def is_private(var: relax.Expr) -> bool:
-        if var not in inside or not isinstance(var, relax.DataflowVar):
-            return False
-        user = graph.only_user(var)
-        return user is not None and sum(var.same_as(a) for a in graph.values[user].args) == 1
+    def _joins(self, node: Node) -> Node | None:
+        """The run with every user of `node`, unless it would broadcast it, and so repeat it."""
+        roots = {self._root.get(user) for user in self._users[node]}
+        root = roots.pop() if len(roots) == 1 and not node.escapes else None
+        return root if root and root.array.shape == node.array.shape else None
 
-    def reach_back(fusion: Fusion) -> None:
-        while fusion.anchor is None or fusion.anchor[1].reads_remaps:
-            if not is_private(fusion.source) or not (remap := read_remap(graph, fusion.source)):
-                break
-            fusion.remaps[fusion.source] = remap
-            fusion.source = graph.values[fusion.source].args[0]
-        taken.update(fusion.remaps)
-        if fusion.source in groups and is_private(fusion.source):
-            fusion.prologue = groups.pop(fusion.source)
+    def _find_runs(self) -> None:
+        for node in reversed(self._nodes):
+            if isinstance(node.op, tuple):
+                root = self._joins(node)
+                self._root[node] = root if root and len(self._runs[root]) < _MAX_GROUP else node
+                self._runs.setdefault(self._root[node], []).append(node)
 
-    for fusion in found:
-        reach_back(fusion)
-    for var in reversed(block):
-        if var not in taken and (remap := read_remap(graph, var)):
-            found.append(Fusion(var, graph.values[var].args[0], remaps={var: remap}))
-            reach_back(found[-1])
-    return found + [Fusion(root, root, members) for root, members in groups.items()]
+    def _find_anchors(self) -> None:
+        for node in reversed(self._nodes):
+            if isinstance(node.op, Anchor):
+                self.fusions.append(fusion := Fusion(node, node.inputs[0], anchor=(node, node.op)))
+                if (root := self._joins(node)) and root in self._runs:
+                    fusion.result, fusion.epilogue = root, self._runs.pop(root)
 
+    def _find_the_rest(self) -> None:
+        """Prologues and remaps, and then those that no anchor reads, as kernels of their own."""
+        taken = {node for fusion in self.fusions for node in self._reach_back(fusion).remaps}
+        for node in reversed(self._nodes):
+            if isinstance(node.op, Remap) and node not in taken:
+                self.fusions.append(fusion := Fusion(node, node.inputs[0], remaps={node: node.op}))
+                taken.update(self._reach_back(fusion).remaps)
+        self.fusions += [Fusion(root, root, run) for root, run in self._runs.items()]
 
-def pairs(graph: Graph, found: Sequence[Fusion]) -> dict[Fusion, Fusion]:
-    """For each depthwise convolution or instance norm that could share a kernel with the
-    convolution before it, that one."""
-    calls = {f: graph.calls[f.anchor[0]] for f in found if f.anchor}
-    convs = {
-        f.result: f for f, call in calls.items() if call.name in CONVS and call.attrs.groups == 1
-    }
-    firsts = {}
-    for fusion, call in calls.items():
-        x = call.args[0]
-        if x not in convs or not isinstance(x, relax.DataflowVar) or graph.only_user(x) is None:
-            continue
-        is_depthwise = call.name in CONVS and 1 < shape(x)[1] == shape(call)[1] == call.attrs.groups
-        if is_depthwise or call.name == "instance_norm":
-            firsts[fusion] = convs[x]
-    return firsts
+    def _reach_back(self, fusion: Fusion) -> Fusion:
+        reads_remaps = isinstance(fusion.spec, Conv | Pool | None)
+        while reads_remaps and isinstance((x := fusion.source).op, Remap) and self._is_private(x):
+            fusion.remaps[x], fusion.source = x.op, x.inputs[0]
+        if fusion.source in self._runs and self._is_private(fusion.source):
+            fusion.prologue = self._runs.pop(fusion.source)
+        return fusion
 
-
-def _elementwise_roots(graph: Graph, block: list[relax.Var]) -> dict[relax.Var, relax.Var]:
-    """For each elementwise operator, the last of its group: the only one that is read outside."""
-    root_of: dict[relax.Var, relax.Var] = {}
-    sizes: dict[relax.Var, int] = {}
-    for var in reversed(block):
-        if term(graph, var):
-            root = _joins(graph, var, root_of)
-            root_of[var] = root = var if root is None or sizes[root] == _MAX_GROUP else root
-            sizes[root] = sizes.get(root, 0) + 1
-    return root_of
+    def fusable_layers(self) -> dict[Fusion, Fusion]:
+        """From a depthwise convolution or an instance norm to the convolution before it, wherever
+        the two could share a kernel."""
+        layers = [f for f in self.fusions if f.anchor and not f.anchor[1].is_transposed]
+        convs = {f.result: f for f in layers if isinstance(f.spec, Conv) and f.spec.groups == 1}
+        return {
+            f: convs[f.source]
+            for f in layers
+            if f.source in convs
+            and self._is_private(f.source)
+            and not f.remaps
+            and _follows(f.spec)
+        }
 
 
-def _joins(graph: Graph, var: relax.Var, root_of: dict[relax.Var, relax.Var]) -> relax.Var | None:
-    """The group that holds every user of `var`. One that broadcasts it would compute it again."""
-    roots = {root_of.get(user) for user in graph.users[var]}
-    root = roots.pop() if len(roots) == 1 and isinstance(var, relax.DataflowVar) else None
-    return root if root is not None and shape(root) == shape(var) else None
+def _follows(spec: Spec | None) -> bool:
+    if isinstance(spec, Conv):
+        return 1 < spec.source.shape[1] == spec.channels == spec.groups
+    return isinstance(spec, InstanceNorm) and spec.span == 1

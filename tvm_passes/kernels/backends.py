@@ -2,85 +2,63 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import lru_cache
 
 from tvm.target import Target
 
 from .._tvm import PrimFunc
 from . import cpu, cuda
-from .cpu import Spec
 from .cpu.machine import Machine
-from .cpu.tasks import parallel_loops
+from .cuda.gpu import Gpu
 from .kernel import Kernel
-from .specs.array import Array, Shape, working_dtype
+from .specs import Spec
+from .specs.array import widened
 from .specs.fused import Pair
-from .te import cuda as cuda_generic
-from .te import llvm as cpu_generic
-from .tir.recurrent import Recurrent, recurrence
+from .te import cuda as cuda_schedules
+from .te import llvm as llvm_schedules
+from .te.llvm import parallel_loops
 
 KINDS = ("llvm", "cuda")
 
 
 @dataclass(frozen=True)
-class Cpu:
-    machine: Machine
+class Backend:
+    device: Machine | Gpu
+
+    @staticmethod
+    def of(target: Target) -> Backend:
+        """For a target of one of the `KINDS`."""
+        return Backend(Gpu.of(target) if target.kind.name == "cuda" else Machine.of(target))
 
     def kernel(self, spec: Spec) -> Kernel:
-        return cpu.kernel(spec, self.machine)
+        kernel = _first_kernel(spec, self.device)
+        assert kernel
+        return kernel
 
-    def joint_kernel(self, spec: Pair) -> Kernel | None:
-        return cpu.joint_kernel(spec, self.machine)
-
-    def recurrence(self, spec: Recurrent) -> PrimFunc:
-        return recurrence(spec)
+    def fused_kernel(self, spec: Pair) -> Kernel | None:
+        """None where two kernels are as fast."""
+        return _first_kernel(spec, self.device)
 
     def fallback(self, func: PrimFunc) -> PrimFunc:
-        """Schedule any other function."""
-        return cpu_generic.schedule(func, self.machine)
+        """Schedule a function that TVM made for an operator that has no kernel."""
+        if isinstance(self.device, Gpu):
+            return cuda_schedules.schedule(func, self.device)
+        return llvm_schedules.schedule(func, self.device)
 
     def loops(self, func: PrimFunc) -> PrimFunc:
         """Give one TE compute a plain schedule, and lower its blocks."""
-        return parallel_loops(func)
+        return self.fallback(func) if isinstance(self.device, Gpu) else parallel_loops(func)
 
     def block(self, dtype: str) -> int:
-        """The channels of a block."""
-        return self.machine.lanes(working_dtype(dtype))
-
-    def channels_last(self, shape: Shape, dtype: str) -> Array:
-        """Read in the widest vectors that its channels fill."""
-        return Array(
-            shape, dtype, min(self.block(dtype), 1 << shape[1].bit_length() - 1), last=True
-        )
+        """How many channels the blocked layout keeps side by side."""
+        return 1 if isinstance(self.device, Gpu) else self.device.lanes(widened(dtype))
 
 
-@dataclass(frozen=True)
-class Cuda:
-    gpu: cuda.Gpu
-
-    def kernel(self, spec: Spec) -> Kernel:
-        return cuda.kernel(spec, self.gpu)
-
-    def joint_kernel(self, spec: Pair) -> None:
-        return None
-
-    def recurrence(self, spec: Recurrent) -> PrimFunc:
-        return recurrence(spec, self.gpu)
-
-    def fallback(self, func: PrimFunc) -> PrimFunc:
-        return cuda_generic.schedule(func, self.gpu)
-
-    loops = fallback
-
-    def block(self, dtype: str) -> int:
-        return 1
-
-    def channels_last(self, shape: Shape, dtype: str) -> Array:
-        return Array(shape, dtype, last=True)
-
-
-Backend = Cpu | Cuda
-
-
-def of(target: Target) -> Backend:
-    """For a target of one of the `KINDS`."""
-    return Cuda(cuda.Gpu.of(target)) if target.kind.name == "cuda" else Cpu(Machine.of(target))
+@lru_cache(maxsize=2048)
+def _first_kernel(spec: Spec | Pair, device: Machine | Gpu) -> Kernel | None:
+    for rule in (cuda if isinstance(device, Gpu) else cpu).RULES[type(spec)]:
+        if kernel := rule(spec, device):
+            name = f"{rule.__module__.partition('kernels.')[2]}.{rule.__name__}"
+            return replace(kernel, plan={"rule": name, **kernel.plan})
+    return None

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+from contextlib import nullcontext
+
 from .._tvm import PrimFunc, sealed, tir
-from .cuda.builder import bound
-from .tir.statements import store, tensor, when
+from .cuda.builder import ThreadCode
+from .cuda.gpu import Gpu
+from .specs.array import Array
 
 REPORT = "TVMFFIErrorSetRaisedFromCStr"
 """The function of TVM's runtime that takes the message."""
@@ -17,12 +20,16 @@ def guard(dtype: str, message: str, on_gpu: bool = False) -> PrimFunc:
 
     On a GPU the check is the host's, so there the input is a number and not a tensor.
     """
-    faults = tir.Var("faults", "int64") if on_gpu else tensor("faults", "int32")
-    zero = tensor("zero", dtype)
+    code = ThreadCode(Gpu())
+    if on_gpu:
+        faults = code.scalar_argument("int64", "faults")
+    else:
+        faults = code.argument(Array((), "int32"), "faults")()
+    zero = code.argument(Array((), dtype), "zero")
     # An assertion would be dropped along with the checks of the kernels' arguments.
-    report = tir.call_extern("void", REPORT, "ValueError", message)
-    steps = tir.Evaluate(report), tir.Evaluate(tir.tvm_throw_last_error())
-    fail = when((faults if on_gpu else faults[()]) > 0, *steps)
-    clear = store(zero, (), tir.const(0, dtype))
-    body = tir.stmt_seq(fail, bound("threadIdx.x", 1)[1](clear) if on_gpu else clear)
-    return sealed(tir.PrimFunc([faults, zero], body)).with_attr(MESSAGE, message)
+    with code.when(faults > 0):
+        code.emit(tir.Evaluate(tir.call_extern("void", REPORT, "ValueError", message)))
+        code.emit(tir.Evaluate(tir.tvm_throw_last_error()))
+    with code.launch(1, 1) if on_gpu else nullcontext():
+        code.store(zero, (), tir.const(0, dtype))
+    return sealed(code.function()).with_attr(MESSAGE, message)

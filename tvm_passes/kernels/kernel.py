@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
-from .._tvm import PrimFunc
 from .packing import Packing
 from .specs.array import Array
 
@@ -15,8 +16,28 @@ CPU_ONLY = "tvm_passes.cpu_only"
 @dataclass(frozen=True, eq=False)
 class Kernel:
     name: str
-    func: PrimFunc
+    func: Any
+    """A TensorIR function. It has no type here, so that the fusion planner imports no TVM."""
     output: Array
     """The first, if it has several."""
     weights: tuple[Packing, ...] = ()
     """For each of the spec's layers, unless it takes them as they are."""
+    plan: Mapping[str, object] = field(default_factory=dict)
+    """What the rule chose, for people to read: tiles, tasks, estimated cycles."""
+
+
+Rules = Mapping[type, Sequence[Callable[[Any, Any], Kernel | None]]]
+"""For each kind of spec, the rules to try in order. Only for fused layers may all decline."""
+
+
+@dataclass(frozen=True)
+class KernelCall:
+    """One call in a compiled model, for a profile or a dump."""
+
+    function: str
+    """Its name in the module. Equal kernels share a function."""
+    kernel: str
+    layers: tuple[str, ...] = ()
+    """The model's names for the operators that it computes."""
+    operations: int = 0
+    plan: Mapping[str, object] = field(default_factory=dict)

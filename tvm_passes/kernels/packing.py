@@ -20,14 +20,20 @@ class Packing:
     dtype: str
     prepare: Callable[[np.ndarray], np.ndarray] | None = None
     """A step before those. Only weights that are known at compile time can have one."""
+    terms: int = 1
+    """The instruction's. The last two axes, `[k, lane]`, become `[k / terms, lane * terms]`, so
+    that the terms of one lane are neighbours."""
 
     @property
     def array(self) -> Array:
-        return Array(tuple(self.split[axis] for axis in self.order), self.dtype)
+        *outer, depth, width = (self.split[axis] for axis in self.order)
+        return Array((*outer, depth // self.terms, width * self.terms), self.dtype)
 
     def apply(self, weights: np.ndarray) -> np.ndarray:
         if self.prepare:
             weights = self.prepare(weights)
         if missing := self.rows - len(weights):
             weights = np.pad(weights, [(0, missing)] + [(0, 0)] * (weights.ndim - 1))
-        return np.ascontiguousarray(weights.reshape(self.split).transpose(self.order), self.dtype)
+        ordered = weights.reshape(self.split).transpose(self.order)
+        grouped = ordered.reshape(*ordered.shape[:-2], -1, self.terms, ordered.shape[-1])
+        return np.ascontiguousarray(grouped.swapaxes(-1, -2), self.dtype).reshape(self.array.shape)

@@ -13,6 +13,7 @@ from tvm import relax
 
 from .._tvm import operator
 from . import constants
+from .values import dtype
 
 Rule = Callable[["Graph", relax.Var], "relax.Expr | None"]
 """Gives a variable a new value of the same type, or returns None to leave it."""
@@ -32,6 +33,15 @@ class Call:
     @staticmethod
     def of(call: relax.Expr, ty: Any) -> Call:
         return Call(operator(call) or "", call.op, tuple(call.args), call.attrs, ty)
+
+
+def resized(call: Call, x: relax.Expr, layout: str) -> relax.Expr:
+    """The resize that `call` is, of another tensor in another layout."""
+    a, roi = call.attrs, [edge.value for edge in call.attrs.roi]
+    modes = a.method, a.coordinate_transformation_mode, a.rounding_method
+    numbers = a.cubic_alpha, a.cubic_exclude, a.extrapolation_value
+    resize = getattr(relax.op.image, call.name)
+    return resize(x, call.args[1], roi, layout, *modes, *numbers, dtype(call))
 
 
 class Graph:
@@ -94,6 +104,13 @@ class Graph:
         """The call that defines `expr`, if it is to one of `operators`."""
         call = self.calls.get(expr)
         return call if call and call.name in operators else None
+
+    def data_inputs(self, call: Call) -> list[relax.Expr]:
+        """The first argument or, for a concat, its parts, if they are listed."""
+        if call.name != "concat":
+            return [call.args[0]]
+        parts = self.values.get(call.args[0], call.args[0])
+        return list(parts.fields) if isinstance(parts, relax.Tuple) else []
 
     def only_user(self, var: relax.Var) -> relax.Var | None:
         users = self.users[var]
@@ -196,19 +213,33 @@ def with_defaults(config: dict[str, Any]) -> tvm.transform.PassContext:
     return tvm.transform.PassContext(now.opt_level, *passes, config=config | dict(now.config))
 
 
+def module_pass(name: str, change: Callable[[tvm.IRModule], tvm.IRModule]) -> tvm.transform.Pass:
+    return tvm.transform.module_pass(lambda m, _: change(m), opt_level=0, name=f"tvm_passes.{name}")
+
+
+def function_pass(
+    name: str, rewrite: Callable[[Graph, relax.BlockBuilder], relax.Function | None]
+) -> tvm.transform.Pass:
+    """`rewrite` may add functions to the builder. It returns None to leave a function alone."""
+
+    def change(module: tvm.IRModule) -> tvm.IRModule:
+        builder = relax.BlockBuilder(module)
+        results = ((var, rewrite(graph, builder)) for var, graph in functions(module))
+        changed = {var: function for var, function in results if function is not None}
+        return tidied(builder.get(), changed) if changed else module
+
+    return module_pass(name, change)
+
+
 def rule_pass(name: str, *rules: Rule) -> tvm.transform.Pass:
     """A pass that gives each binding to the first rule that takes it."""
 
-    def transform(module: tvm.IRModule, _: tvm.transform.PassContext) -> tvm.IRModule:
-        changed = {}
-        for global_var, graph in functions(module):
-            new = {}
-            for var in graph.values:
-                results = (rule(graph, var) for rule in rules)
-                if (value := next((r for r in results if r is not None), None)) is not None:
-                    new[var] = value
-            if new:
-                changed[global_var] = with_values(graph.function, new)
-        return tidied(module, changed)
+    def rewrite(graph: Graph, _: relax.BlockBuilder) -> relax.Function | None:
+        new = {}
+        for var in graph.values:
+            results = (rule(graph, var) for rule in rules)
+            if (value := next((r for r in results if r is not None), None)) is not None:
+                new[var] = value
+        return with_values(graph.function, new) if new else None
 
-    return tvm.transform.module_pass(transform, opt_level=0, name=f"tvm_passes.{name}")
+    return function_pass(name, rewrite)

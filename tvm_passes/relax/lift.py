@@ -14,7 +14,6 @@ from ..fold.graph import Node, Value
 from ..fold.statistics import Statistics
 from ..fold.weights import Weights, layout_with, norm_weights, plane_axes
 from .canonical.imported import legalized_pad
-from .claim.movements import tensor_inputs
 from .graph import Call, Graph, has_effects
 from .values import (
     ADAPTIVE_POOLS,
@@ -227,7 +226,7 @@ def _pad(lifted: Lifted, var: relax.Var, call: Call, value: Value) -> Node | Non
 
 
 def _concat(lifted: Lifted, var: relax.Var, call: Call, value: Value) -> Node | None:
-    parts, axis = tensor_inputs(lifted.graph, call), call.attrs.axis
+    parts, axis = lifted.graph.data_inputs(call), call.attrs.axis
     if not parts or not value.shape or axis is None:
         return None
     inputs = tuple(map(lifted.node, parts))

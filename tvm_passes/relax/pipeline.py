@@ -15,12 +15,15 @@ from ..errors import Error
 from ..fold.plan import Options
 from ..fold.report import Report, joined
 from ..kernels import backends
+from ..kernels.backends import Backend
+from ..kernels.cpu.machine import Machine
+from ..kernels.kernel import KernelCall
 from .batch_norm import rewrite_batch_norms
 from .canonical.channels_first import channels_first
 from .canonical.float16 import widen_float16
 from .canonical.spellings import canonicalize, fold_constants
 from .claim.batches import slice_batches
-from .claim.write import Claimed, claim
+from .claim.write import claim
 from .graph import functions
 from .lower.concat_views import share_memory
 from .lower.fallback import fuse_ops, keep_scalars, schedule_rest
@@ -34,10 +37,10 @@ NAME = "tvm_passes"
 _TVMS = {"llvm": cpu_pipeline, "cuda": cuda_pipeline}
 
 
-def _passes(target: Target, log: list[Claimed], may_share: bool) -> list[tvm.transform.Pass]:
+def _passes(target: Target, log: list[KernelCall], may_share: bool) -> list[tvm.transform.Pass]:
     """From after the BatchNorms to a list of allocations and kernel calls."""
-    backend, stock, theirs = backends.of(target), relax.transform, _TVMS[target.kind.name]
-    is_cpu = isinstance(backend, backends.Cpu)
+    backend, stock, theirs = Backend.of(target), relax.transform, _TVMS[target.kind.name]
+    is_cpu = isinstance(backend.device, Machine)
     return [
         # Canonicalize
         stock.ConvertToDataflow(min_size=1),
@@ -47,7 +50,7 @@ def _passes(target: Target, log: list[Claimed], may_share: bool) -> list[tvm.tra
         widen_float16(),
         stock.CanonicalizeBindings(),
         # Our kernels
-        *([slice_batches(backend.machine)] if isinstance(backend, backends.Cpu) else []),
+        *([slice_batches(backend.device)] if isinstance(backend.device, Machine) else []),
         claim(backend, log),
         stock.InlinePrivateFunctions(),
         stock.CanonicalizeBindings(),
@@ -87,7 +90,7 @@ class Pipeline:
         self._options, self._for_bundle = options, for_bundle
         self.report = Report()
         self.shape_warnings: tuple[str, ...] = ()
-        self.claimed: list[Claimed] = []
+        self.claimed: list[KernelCall] = []
 
     @keeping_errors()
     def transform_module(self, module: tvm.IRModule, _: tvm.transform.PassContext) -> tvm.IRModule:

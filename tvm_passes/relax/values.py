@@ -9,6 +9,7 @@ import tvm
 from tvm import relax
 
 from ..kernels.specs.array import FLOATS
+from ..sizes import size_in_bytes
 
 CONVS = ("conv1d", "conv2d", "conv3d")
 TRANSPOSED_CONVS = tuple(f"{conv}_transpose" for conv in CONVS)
@@ -60,3 +61,7 @@ def plane_letters(rank: int) -> str:
 
 def cast(expr: relax.Expr, have: str, want: str) -> relax.Expr:
     return expr if have == want else relax.op.astype(expr, want)
+
+
+def nbytes(tensor: relax.Expr) -> int:
+    return size_in_bytes(shape(tensor), dtype(tensor))

@@ -41,7 +41,7 @@ class Instrument(tvm.ir.instrument.PassInstrument):
         if info.name not in (_DROPS_NAMES, _DECOMPOSES, _FUSES):
             return
         target = Target.current(allow_none=True)
-        backend = backends.of(target) if target and target.kind.name in backends.KINDS else None
+        backend = Backend.of(target) if target and target.kind.name in backends.KINDS else None
         # The caller's instruments are not to see the passes that ours run.
         with tvm.transform.PassContext():
             new = self._edit(module, info.name, backend)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from functools import reduce
 from operator import or_
 from typing import Any, TypeAlias
@@ -209,12 +209,12 @@ def with_functions(module: tvm.IRModule, changed: dict[Any, relay.Function]) -> 
 
 
 Current = Callable[[Expr], Expr]
-"""Gives an argument of a matched call as the rewrite has left it."""
+"""Gives an argument of a matched call, or a field of one, as the rewrite has left it."""
 
 
 class _Rewrite(dp.DFPatternCallback):
     def __init__(
-        self, calls: Collection[relay.Call], new: dict[Expr, Callable[[Current], Expr]]
+        self, calls: Collection[relay.Call], new: Mapping[Expr, Callable[[Current], Expr]]
     ) -> None:
         super().__init__(rewrite_once=True)
         shapes = {(str(call.op.name), len(call.args)) for call in calls}
@@ -230,7 +230,10 @@ class _Rewrite(dp.DFPatternCallback):
         if isinstance(post, relay.TupleGetItem):
             whole = post.tuple_value
             return whole.fields[post.index] if whole in self._tuples else post
-        self._current.update(zip(pre.args, post.args, strict=True))
+        for old, new in zip(pre.args, post.args, strict=True):
+            self._current[old] = new
+            if isinstance(old, relay.Tuple):
+                self._current.update(zip(old.fields, new.fields, strict=True))
         if pre not in self._new:
             return post
         if isinstance(result := self._new[pre](self._current.__getitem__), relay.Tuple):
@@ -240,7 +243,7 @@ class _Rewrite(dp.DFPatternCallback):
 
 def rewritten(
     function: relay.Function,
-    new: dict[Expr, Callable[[Current], Expr]],
+    new: Mapping[Expr, Callable[[Current], Expr]],
     others: Collection[relay.Call] = (),
 ) -> relay.Function:
     """Each call in `new` is built again, from the arguments of any such call or of the `others`."""

@@ -14,18 +14,17 @@ from tvm import relay, te
 from tvm.relay.op import op as registry
 
 from .._tvm import arguments
-from ..kernels import backends
+from ..kernels.backends import Backend
 from ..kernels.registry import key_of
 from ..kernels.registry import spec_of as kernel_spec
-from ..kernels.specs.pool import Pool
-from ..kernels.specs.reductions import GlobalPool, InstanceNorm
+from ..kernels.specs import Spec
 from .graph import Expr
 
 KINDS = ("instance_norm", "max_pool", "average_pool", "global_max_pool", "global_average_pool")
-Spec = Pool | GlobalPool | InstanceNorm
 
 
-def call(spec: Spec, args: Sequence[Expr], span: Any, final: bool) -> Expr:
+def call(spec: Any, args: Sequence[Expr], span: Any, final: bool) -> Expr:
+    """`spec` is a pool's or a norm's. Unless it is `final`, the call has yet to be planned."""
     key = key_of(spec)
     output = spec.source.array.like(spec.shape, spec.epilogue.dtype)
     attrs = tvm.ir.make_node(
@@ -46,7 +45,7 @@ def _type(_: Any, attrs: Any) -> relay.TensorType:
 @tvm.target.override_native_generic_func("tvm_passes_strategy")
 def _strategy(attrs: Any, inputs: Any, out_type: Any, target: tvm.target.Target) -> Any:
     def compute(attrs: Any, inputs: Sequence[te.Tensor], _: Any) -> list[te.Tensor]:
-        func = backends.of(target).kernel(kernel_spec(attrs["spec"])).func
+        func = Backend.of(target).kernel(kernel_spec(attrs["spec"])).func
         *buffers, output = arguments(func)
         # `te.extern` wants each buffer to have the very shape object of its tensor.
         views = [_view(buffer, x.shape) for buffer, x in zip(buffers, inputs, strict=True)]

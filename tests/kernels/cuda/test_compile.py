@@ -13,7 +13,8 @@ from tests.deploy.support import ELF_MACHINES, elf_machine, every_kernel
 from tests.support import inputs_for
 from tvm_passes._tvm import lower_blocks
 from tvm_passes.compare.net import Net
-from tvm_passes.kernels import cuda
+from tvm_passes.kernels.backends import Backend
+from tvm_passes.kernels.cuda.gpu import Gpu
 
 LIMITS = {"max_threads_per_block": 1024, "max_shared_memory_per_block": 48 << 10}
 FATBIN = b"\x50\xed\x55\xba"
@@ -21,7 +22,7 @@ FATBIN = b"\x50\xed\x55\xba"
 
 @pytest.fixture(scope="module")
 def source():
-    funcs = {name.replace("-", "_"): cuda.kernel(s, cuda.Gpu()).func for name, s in SPECS.items()}
+    funcs = {name.replace("-", "_"): Backend(Gpu()).kernel(s).func for name, s in SPECS.items()}
     module = tvm.IRModule({name: f.with_attr("global_symbol", name) for name, f in funcs.items()})
     return tvm.tirx.build(module, tvm_passes.target("cuda")).imports[0].inspect_source("cuda")
 
@@ -48,10 +49,10 @@ def test_every_kernel_compiles_and_stays_in_registers(source, arch, tmp_path):
 @pytest.mark.parametrize(("threads", "shared"), [(1024, 48 << 10), (128, 12 << 10)])
 def test_launches_follow_the_targets_limits(threads, shared):
     target = {"kind": "cuda", "max_num_threads": threads, "max_shared_memory_per_block": shared}
-    gpu = cuda.Gpu.of(tvm.target.Target(target | {"arch": "sm_87"}))
+    gpu = Gpu.of(tvm.target.Target(target | {"arch": "sm_87"}))
     limits = dict(zip(LIMITS, (threads, shared), strict=True)) | {"max_vector_bytes": 16}
     for name, spec in SPECS.items():
-        func = lower_blocks(cuda.kernel(spec, gpu).func, small_on_stack=False)
+        func = lower_blocks(Backend(gpu).kernel(spec).func, small_on_stack=False)
         assert tvm.s_tir.analysis.verify_gpu_code(func, limits), name
         assert not tvm.s_tir.analysis.verify_gpu_code(func, {"max_threads_per_block": 4}), name
 

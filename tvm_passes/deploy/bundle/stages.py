@@ -6,7 +6,6 @@ caller deals out a stage's tasks and passes in its large buffers, which get life
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby
@@ -14,13 +13,13 @@ from pathlib import Path
 from typing import Any
 
 import tvm
-import tvm_ffi
 from tvm import tirx as tir
 from tvm.target import Target
 
-from ..._tvm import PrimFunc, lower_blocks, map_nodes, operator
+from ..._tvm import PrimFunc, lower_blocks, map_nodes, nodes_of, operator
 from ...errors import Error
 from ...kernels.guard import REPORT
+from ...sizes import size_in_bytes
 from ..objects import object_code
 
 _ON_STACK = "disable_lower_builtin"
@@ -42,14 +41,7 @@ class Stage:
 def size_of(shape: Sequence[Any], dtype: Any) -> int:
     if not all(isinstance(n, tir.IntImm) for n in shape):
         raise Error("a C bundle cannot hold a tensor whose shape depends on the input's values")
-    kind = tvm.DataType(str(dtype))
-    return math.prod(map(int, shape)) * -(-kind.bits * kind.lanes // 8)
-
-
-def _nodes(root: Any, kind: type) -> list[Any]:
-    found: list[Any] = []
-    tvm_ffi.structural_walk(root, (kind, found.append))
-    return found
+    return size_in_bytes(shape, dtype)
 
 
 def _statements(body: Any) -> Iterator[Any]:
@@ -84,7 +76,7 @@ def split(kernel: PrimFunc) -> list[Stage]:
     if not any(isinstance(s, tir.Bind | tir.DeclBuffer) for s in statements):
         groups = groupby(statements, lambda s: id(s) if _tasks(s) > 1 else None)
         runs = [list(group) for _, group in groups]
-    used = [set(_nodes(run, tvm.ir.Var)) for run in runs]
+    used = [set(nodes_of(run, tvm.ir.Var)) for run in runs]
 
     stages = []
     for run, variables in zip(runs, used, strict=True):

@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 import json
-import math
 import re
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
-import numpy as np
-
 from ...errors import Error, reported_as
 from ...files import temporary_folder
+from ...sizes import size_in_bytes
 from ..toolchain import Toolchain
 from .source import MARK
 from .steps import Port
@@ -66,4 +64,4 @@ class Written:
 
 def _port(name: str, dtype: str, sizes: str) -> Port:
     shape = tuple(json.loads(sizes))
-    return Port(name, dtype, shape, math.prod(shape) * np.dtype(dtype).itemsize)
+    return Port(name, dtype, shape, size_in_bytes(shape, dtype))

@@ -7,11 +7,13 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 from ..._tvm import Expr, dtype_of, index, on_stack, prefetch, sealed, tir
+from ...sizes import ceil_div, power_of_two
 from ..kernel import Kernel
 from ..packing import Packing
-from ..specs.array import Array, Point, ceil_div, ravel, unravel
+from ..specs.array import Array
 from ..tir.builder import Code, Memory, Vector
 from ..tir.divisions import with_safe_divisions
+from ..tir.indexing import Point, ravel, unravel
 from ..tir.lets import without_lets
 from .machine import Machine
 from .tasks import PARALLEL_WORK
@@ -26,10 +28,6 @@ _AHEAD_BYTES = 8 << 10
 Place = tuple[Vector, int]
 """A vector, and a lane of it."""
 Cells = tuple[int, ...]
-
-
-def power_of_two(at_most: int) -> int:
-    return 1 << max(at_most, 1).bit_length() - 1
 
 
 def halves(window: Cells) -> tuple[Cells, Cells]:
@@ -48,10 +46,13 @@ class VectorCode(Code):
     def __init__(self, machine: Machine) -> None:
         super().__init__()
         self.machine = machine
+        self._grids: list[str] = []
 
-    def kernel(self, name: str, output: Array, *weights: Packing) -> Kernel:
+    def kernel(self, name: str, output: Array, *weights: Packing, **plan: object) -> Kernel:
         func = without_lets(with_safe_divisions(on_stack(self.function())))
-        return Kernel(name, sealed(func), output, weights)
+        return Kernel(
+            name, sealed(func), output, weights, plan | {"tasks": ", then ".join(self._grids)}
+        )
 
     @contextmanager
     def grid(self, extents: Sequence[int], work: int) -> Iterator[tuple[Expr, ...]]:
@@ -60,6 +61,7 @@ class VectorCode(Code):
         while work >= PARALLEL_WORK and shared < len(extents):
             if math.prod(extents[: (shared := shared + 1)]) >= enough:
                 break
+        self._grids.append(f"{math.prod(extents[:shared])} for a grid of {tuple(extents)}")
         tasks = self.loop(math.prod(extents[:shared]), tir.ForKind.PARALLEL)
         with tasks as task, self.loops(*extents[shared:]) as inner:
             yield (*unravel(task, extents[:shared]), *inner)
@@ -73,7 +75,7 @@ class VectorCode(Code):
         large = list(filter(self.is_large, memories))
         for memory in large:
             array, ahead = memory.array, _AHEAD_BYTES // (len(large) + to_write)
-            position = ravel(array.index(point, broadcast=True), array.stored_shape)
+            position = ravel(point.index(array, broadcast=True), array.stored_shape)
             self.emit(prefetch(memory.at(position + ahead // array.itemsize), to_write))
 
     def fetch(self, memory: Memory, offset: Expr) -> None:
@@ -107,7 +109,7 @@ class VectorCode(Code):
             parts.append(whole(self.filled(first.lanes, fill, dtype)))
         lanes = [tir.const(starts[p[0]] + p[1] if p else end, "int32") for p in places]
         vector = self.local(len(lanes), dtype)
-        self.emit(tir.BufferStore(vector.buffer, tir.Shuffle(parts, lanes), whole(vector).indices))
+        self.assign(vector.buffer, whole(vector).indices, tir.Shuffle(parts, lanes))
         return vector
 
     def joined(self, vectors: Sequence[Vector]) -> Vector:

@@ -6,10 +6,13 @@ import math
 from collections.abc import Sequence
 
 from ..._tvm import Expr
+from ...sizes import ceil_div
 from ..kernel import Kernel
-from ..specs.array import Lane, Point, ceil_div, tile_start, working_dtype
+from ..specs.array import widened
 from ..specs.copy import Copy
 from ..tir.builder import Vector
+from ..tir.formulas import read_source
+from ..tir.indexing import Lane, Point, tile_start
 from .builder import VectorCode
 from .machine import Machine
 from .tasks import TASK_ROW
@@ -21,14 +24,14 @@ def kernel(spec: Copy, machine: Machine) -> Kernel:
     operands = code.arguments(source.formula.operands, "x")
     result = code.argument(output, "output")
     *outer, width = output.stored_shape[: len(output.shape)] or (1,)
-    work = output.size // machine.lanes(working_dtype(output.dtype))
+    work = output.size // machine.lanes(widened(output.dtype))
     with (
         code.grid((*outer, ceil_div(width, TASK_ROW)), work) as (*row, part),
         code.loop(code.share(width, TASK_ROW, part)) as i,
         code.lanes(output.block) as lane,
     ):
-        point = output.point((*row, part * TASK_ROW + i, lane)[: len(output.stored_shape)])
-        code.write(result, point, source.read(operands, point))
+        point = Point.of(output, (*row, part * TASK_ROW + i, lane)[: len(output.stored_shape)])
+        code.write(result, point, read_source(source, operands, point))
     return code.kernel(spec.name, output)
 
 
@@ -53,7 +56,7 @@ def by_squares(spec: Copy, machine: Machine) -> Kernel | None:
         rows = code.vectors(
             side, lambda v: [x.read(point(source.block > 1, i, v)) for i in range(side)]
         )
-        for i, column in enumerate(_transposed(code, rows, working_dtype(output.dtype))):
+        for i, column in enumerate(_transposed(code, rows, widened(output.dtype))):
             is_real = output.block > 1 or i < (channels % side or side)
             with code.when(is_real or block * side + i < channels), code.lanes(side) as v:
                 code.write(result, point(output.block > 1, i, v), column[v])

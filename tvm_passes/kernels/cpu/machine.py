@@ -11,8 +11,12 @@ from pathlib import Path
 from typing import Any, Literal
 from urllib.parse import parse_qsl, urlencode
 
-import numpy as np
 from tvm.target import Target, codegen
+
+from ...sizes import itemsize
+from ..instruction import Instruction, fastest
+from ..specs.number_types import NumberTypes
+from .instructions import AARCH64, RISCV, X86
 
 L3_BYTES_PER_CYCLE = 24
 _CACHES = Path("/sys/devices/system/cpu/cpu0/cache")
@@ -41,9 +45,15 @@ class Machine:
     """How fast a core gets what is in no cache, in the time of two multiply-adds."""
     winograd: bool = True
     """False if the weights must not grow."""
+    instructions: tuple[Instruction, ...] = ()
+
+    def instruction(self, types: NumberTypes, run: int = 1) -> Instruction:
+        """`run` is how many terms of a sum lie side by side, in the input and in the weights."""
+        lanes = min(self.lanes(types.input), self.lanes("float32"))
+        return fastest(self.instructions, types, run, lanes)
 
     def lanes(self, dtype: str) -> int:
-        return self.vector_bytes // np.dtype(dtype).itemsize
+        return self.vector_bytes // itemsize(dtype)
 
     def register_tiles(self) -> Iterator[tuple[int, int]]:
         """Each (rows, vectors) of sums that leaves registers for the weights and the scalars."""
@@ -70,7 +80,13 @@ class Machine:
         cores = max(int(target.attrs.get("num-cores", cores)), 1)
         l2_bytes = int(notes(target).get("l2_kb", 0)) << 10 or l2_bytes
         winograd = notes(target).get("winograd") != "False"
-        return replace(_vector_unit(features), cores=cores, l2_bytes=l2_bytes, winograd=winograd)
+        unit = _vector_unit(features)
+        rows = tuple(
+            row
+            for row in unit.instructions
+            if row.feature in features and row.lanes == unit.lanes(row.summed)
+        )
+        return replace(unit, cores=cores, l2_bytes=l2_bytes, winograd=winograd, instructions=rows)
 
 
 def with_notes(options: dict[str, Any], facts: Mapping[str, Any]) -> dict[str, Any]:
@@ -83,20 +99,23 @@ def notes(target: Target) -> dict[str, str]:
 
 
 def _vector_unit(features: set[str]) -> Machine:
+    """The registers, and all the instructions of the CPU's family."""
     if "avx512f" in features:
-        return Machine(64, 32)
+        return Machine(64, 32, instructions=X86)
     if "avx" in features:
-        return Machine(32, 16, memory_bytes_per_cycle=6)
+        return Machine(32, 16, memory_bytes_per_cycle=6, instructions=X86)
     # The cores of a board share one narrow channel to memory.
     board = Machine(16, 32, memory_bytes_per_cycle=3)
     if "zve32f" in features:
         # RISC-V promises a least length, and the code runs on any CPU whose vectors are longer.
         bits = max(int(found[1]) for f in features if (found := re.fullmatch(r"zvl(\d+)b", f)))
-        return replace(board, vector_bytes=min(max(bits // 8, 16), 64), scalars="own")
+        size = min(max(bits // 8, 16), 64)
+        return replace(board, vector_bytes=size, scalars="own", instructions=RISCV)
     if "neon" in features:
         # Only 32-bit Arm has "d32": 32 registers of 64 bits, which pair up.
-        neon = replace(board, scalars="vectors")
-        return replace(neon, registers=16, fused=False) if "d32" in features else neon
+        if "d32" in features:
+            return replace(board, scalars="vectors", registers=16, fused=False)
+        return replace(board, scalars="vectors", instructions=AARCH64)
     return Machine(16, 16)
 
 

@@ -1,4 +1,4 @@
-"""The loop of multiply-adds that convolutions and dense layers share."""
+"""The microkernel: the loop of multiply-adds of all convolutions and dense layers, and its cost."""
 
 from __future__ import annotations
 
@@ -6,12 +6,16 @@ import math
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass
+from functools import partial
+from itertools import product
 
-from ..._tvm import Expr, tir
-from ..specs.array import ceil_div, ravel
+from ..._tvm import Expr, dtype_of, tir
+from ...sizes import ceil_div, itemsize
+from ..instruction import Instruction
 from ..specs.formula import Formula
 from ..tir.builder import Memory, Vector
-from .builder import LINE, VectorCode
+from ..tir.indexing import ravel
+from .builder import LINE, VectorCode, whole
 from .machine import Machine
 
 _BURST = 8
@@ -28,31 +32,37 @@ _UNROLLED_OPERATIONS = 8
 
 @dataclass(frozen=True)
 class Tile:
-    """Sums that are held in registers."""
+    """A register tile: sums that are held in registers, and the instruction that adds to them."""
 
     rows: int
     vectors: int
     lanes: int
+    instruction: Instruction
     scalar_cost: float = 0.5
     """Of loading a row's scalar, beside a vector of weights. x86 does it as it multiplies."""
 
+    def __str__(self) -> str:
+        shape = f"{self.rows} rows x {self.vectors} vectors x {self.lanes} lanes"
+        return f"{shape}, {self.instruction.name}"
+
     @staticmethod
-    def every(machine: Machine, lanes: int) -> list[Tile]:
+    def every(machine: Machine, instruction: Instruction, lanes: int) -> list[Tile]:
         cost = Tile.scalar_cost if machine.scalars == "memory" else 1.5
-        return [Tile(rows, vectors, lanes, cost) for rows, vectors in machine.register_tiles()]
+        return [Tile(*each, lanes, instruction, cost) for each in machine.register_tiles()]
 
     @property
     def width(self) -> int:
         return self.vectors * self.lanes
 
-    def cycles(self, steps: float) -> float:
-        """For so many multiply-adds on each register, with clearing and storing the sums.
+    def cycles(self, terms: float) -> float:
+        """For sums of `terms` products each, with clearing and storing them.
 
-        A core starts two multiply-adds and two loads a cycle, and waits four cycles for a result.
-        The term for the loop and its loads settles ties.
+        A step is bound by its instructions, by its loads, of which a core starts two a cycle, or by
+        the wait for the step before. The share for the loop and its loads settles ties.
         """
-        rows, vectors, weight_bytes = self.rows, self.vectors, 4 * self.width
-        step = max(rows * vectors / 2, (rows + vectors) / 2, 4.5)
+        rows, vectors, op = self.rows, self.vectors, self.instruction
+        steps, weight_bytes = terms / op.terms, self.width * op.terms * itemsize(op.multiplied[1])
+        step = max(rows * vectors * op.cycles, (rows + vectors) / 2, op.latency + 0.5)
         if steps * weight_bytes > _L1_BYTES:
             step = max(step, weight_bytes / _L2_BYTES_PER_CYCLE)
         return steps * (step + (1 + rows * self.scalar_cost + vectors) / 8) + rows * vectors + 10
@@ -78,8 +88,8 @@ def next_panel(weights: Memory, panel: Expr, panels: int, tile: Expr, tiles: int
 class Sums:
     """A tile's values, from zero. Each of its columns of vectors is a buffer of its own."""
 
-    def __init__(self, code: VectorCode, tile: Tile, dtype: str) -> None:
-        self.code, self.tile, self.dtype = code, tile, dtype
+    def __init__(self, code: VectorCode, tile: Tile) -> None:
+        self.code, self.tile, dtype = code, tile, tile.instruction.summed
         self._columns = [code.local(tile.rows * tile.lanes, dtype) for _ in range(tile.vectors)]
         for column in self._columns:
             with code.unrolled(tile.rows) as row, code.lanes(tile.lanes) as lane:
@@ -88,12 +98,47 @@ class Sums:
     def __call__(self, row: Expr, vector: int, lane: Expr) -> Expr:
         return self._columns[vector][row * self.tile.lanes + lane]
 
-    def vector(self, row: int, vector: int) -> Vector:
+    def vector(self, row: Expr, vector: int) -> Vector:
         return Vector(self._columns[vector].buffer, self.tile.lanes, row * self.tile.lanes)
 
     def add(self, row: Expr, vector: int, lane: Expr, a: Expr, b: Expr) -> None:
-        total = self(row, vector, lane) + a.astype(self.dtype) * b.astype(self.dtype)
+        """Add one product to one lane, in plain code."""
+        op = self.tile.instruction
+        a, b = (x.astype(t).astype(op.summed) for x, t in zip((a, b), op.multiplied, strict=True))
+        total = self(row, vector, lane) + a * b
         self.code.set(self._columns[vector], row * self.tile.lanes + lane, total)
+
+    def add_step(self, row: Expr, factors: Callable[[int, Expr, Expr], tuple[Expr, Expr]]) -> None:
+        """One instruction for each vector of a row. `factors` takes a vector, a lane and a term.
+
+        A tile that is narrower than the intrinsic gets the same arithmetic in plain code.
+        """
+        code, tile, op = self.code, self.tile, self.tile.instruction
+        if not op.intrinsic or tile.lanes != op.lanes:
+            with code.lanes(tile.lanes) as lane:
+                for j, term in product(range(tile.vectors), range(op.terms)):
+                    self.add(row, j, lane, *factors(j, lane, term))
+            return
+
+        def add_vector(j: int) -> None:
+            # The first lane's terms run on into the other lanes' weights.
+            x = code.vector(op.terms, lambda t: factors(j, 0, t)[0].astype(op.multiplied[0]))
+            w = code.vector(
+                op.lanes * op.terms, lambda t: factors(j, 0, t)[1].astype(op.multiplied[1])
+            )
+            # One lane's terms are one word, which the CPU broadcasts as it loads.
+            words = tir.Broadcast(
+                tir.reinterpret(f"int{8 * op.terms * itemsize(op.multiplied[0])}", whole(x)),
+                op.lanes,
+            )
+            operands = tir.reinterpret(f"{op.multiplied[0]}x{w.lanes}", words), whole(w)
+            sums = whole(vector := self.vector(row, j))
+            call = partial(tir.call_llvm_pure_intrin, dtype_of(sums), op.intrinsic)
+            total = call(sums, *operands) if op.accumulates else sums + call(*operands)
+            code.assign(vector.buffer, sums.indices, total)
+
+        for j in range(tile.vectors):
+            add_vector(j)
 
     def rows(self, epilogue: Formula) -> AbstractContextManager[Expr]:
         """A loop that is unrolled, and so reads the registers, if the epilogue is short."""
@@ -104,17 +149,17 @@ class Sums:
 def accumulate(
     code: VectorCode,
     tile: Tile,
-    dtype: str,
     steps: Sequence[Expr],
-    factors: Callable[[Sequence[Expr], Expr, int, Expr], tuple[Expr, Expr]],
+    factors: Callable[[Sequence[Expr], Expr, int, Expr, Expr], tuple[Expr, Expr]],
     streams: Sequence[Stream] = (),
     each_pass: Callable[[Sequence[Expr]], None] = lambda _: None,
 ) -> Sums:
-    """Sum `factors(step, row, vector, lane)` over nested loops with the extents `steps`.
+    """Sum the products of `factors(step, row, vector, lane, term)`, an input and a weight, over
+    nested loops with the extents `steps`. Each step takes the instruction's number of terms.
 
     `each_pass` is called before the innermost loop, with the indices of the others.
     """
-    sums = Sums(code, tile, dtype)
+    sums = Sums(code, tile)
     last = max((i for i, n in enumerate(steps) if not isinstance(n, int) or n > 1), default=0)
     step: list[Expr] = []
     with ExitStack() as loops:
@@ -122,18 +167,14 @@ def accumulate(
             streams = _fetched(code, streams, step, steps) if depth <= last else streams
             if depth == last:
                 each_pass(step)
-                if (
-                    not code.machine.fused
-                    and isinstance(extent, int)
-                    and 1 < extent <= _MOST_HIDDEN
-                ):
+                can_hide = isinstance(extent, int) and 1 < extent <= _MOST_HIDDEN
+                if can_hide and not code.machine.fused:
                     # LLVM would unroll the loop, and spill the products of all its steps.
                     extent = hidden(extent)
             step.append(loops.enter_context(code.loop(extent)))
         _fetched(code, streams, step, steps)
-        with code.unrolled(tile.rows) as i, code.lanes(tile.lanes) as lane:
-            for j in range(tile.vectors):
-                sums.add(i, j, lane, *factors(step, i, j, lane))
+        with code.unrolled(tile.rows) as i:
+            sums.add_step(i, partial(factors, step, i))
     return sums
 
 

@@ -13,12 +13,15 @@ from collections.abc import Callable, Sequence
 from functools import cache, partial, reduce
 
 from ..._tvm import Expr, index, tir
+from ...sizes import ceil_div, power_of_two
 from ..kernel import Kernel
-from ..specs.array import Point, ceil_div, working_dtype
+from ..specs.array import widened
 from ..specs.pool import Axis, Pool
 from ..tir import functions as fn
 from ..tir.builder import Vector
-from .builder import Cells, VectorCode, halves, power_of_two
+from ..tir.formulas import Output, read_source
+from ..tir.indexing import Lane, Point, divisor, nearest_input
+from .builder import Cells, VectorCode, halves
 from .machine import Machine
 from .tasks import TASK_ROW
 
@@ -37,12 +40,12 @@ class _Loops:
     def __init__(self, spec: Pool, machine: Machine) -> None:
         self.spec, self.code = spec, VectorCode(machine)
         self.array = spec.source.array
-        self.output = self.array.like(spec.shape, spec.epilogue.dtype)
         self.inputs = self.code.arguments(spec.source.formula.operands, "x")
-        self.extras = self.code.arguments(spec.epilogue.operands, "y")
-        self.result = self.code.argument(self.output, "output")
+        self.output = Output(
+            self.code, spec.epilogue, self.array.like(spec.shape, spec.epilogue.dtype)
+        )
         self.combine, self.identity = fn.reduction(
-            spec.kind, working_dtype(spec.source.dtype), in_vectors=True
+            spec.kind, widened(spec.source.dtype), in_vectors=True
         )
         self.is_blocked = self.array.block > 1
         self.taps = math.prod(axis.taps for axis in spec.axes)
@@ -53,9 +56,8 @@ class _Loops:
         """Channels that lie side by side in memory are the inner loop."""
         images, blocks = self.array.shape[0], self.array.blocks
         rows = [axis.output for axis in self.spec.axes[:-1]]
-        work = (self.array.size + self.output.size * self.taps) // self.code.machine.lanes(
-            "float32"
-        )
+        elements = self.array.size + self.output.array.size * self.taps
+        work = elements // self.code.machine.lanes("float32")
         if self.array.last:
             with self.code.grid((images, *rows, segments, blocks), work) as (n, *row, i, block):
                 self.place = (n, block, *row)
@@ -74,19 +76,21 @@ class _Loops:
         else:
             with self.code.grid((images, blocks, *rows, segments), work) as (*self.place, i):
                 segment(i)
-        return self.code.kernel(self.spec.name, self.output)
+        return self.code.kernel(self.spec.name, self.output.array)
 
     def point(self, row: Sequence[Expr], column: Expr, lane: Expr) -> Point:
         image, block, *_ = self.place
         if self.is_blocked:
-            return Point((image, self.array.lane(block, lane), *row, index(column)))
+            return Point((image, Lane.of(self.array, block, lane), *row, index(column)))
         return Point((image, block, *row, index(column + lane)))
 
     def read(self, taps: Sequence[Expr], column: Expr, lane: Expr, dtype: str) -> Expr:
         """From the row of the window that `taps` name. A row of padding gives the identity."""
         axes = list(zip(self.spec.axes, self.place[2:], taps, strict=False))
-        row = [axis.nearest(i, tap) for axis, i, tap in axes]
-        value = self.spec.source.read(self.inputs, self.point(row, column, lane)).astype(dtype)
+        row = [nearest_input(axis, i, tap) for axis, i, tap in axes]
+        value = read_source(self.spec.source, self.inputs, self.point(row, column, lane)).astype(
+            dtype
+        )
         # A maximum may as well read a row of its window twice.
         conditions = [
             condition
@@ -104,14 +108,14 @@ class _Loops:
     def row_share(self, dtype: str) -> Expr:
         """One over the rows that an average counts."""
         axes = zip(self.spec.axes, self.place[2:], strict=False)
-        count = math.prod((axis.count(i, self.spec.count_pads) for axis, i in axes), start=index(1))
+        count = math.prod(
+            (divisor(axis, i, self.spec.count_pads) for axis, i in axes), start=index(1)
+        )
         return tir.const(1, dtype) / _as_float(count, dtype)
 
     def write(self, column: Expr, total: Vector) -> None:
         with self.code.lanes(total.lanes) as lane:
-            point = self.point(self.place[2:], column, lane)
-            value = self.spec.epilogue.evaluate(self.extras, point, total[lane])
-            self.code.write(self.result, point, value)
+            self.output.write(self.point(self.place[2:], column, lane), total[lane])
 
 
 class _Blocks(_Loops):
@@ -191,7 +195,7 @@ class _Blocks(_Loops):
         if self.spec.kind == "average":
             share = code.hold(self.row_share(self.dtype))
             for i, first in enumerate(firsts):
-                counts = (int(axis.count(first + j, self.spec.count_pads)) for j in range(width))
+                counts = (int(divisor(axis, first + j, self.spec.count_pads)) for j in range(width))
                 shares = [1 / n if n else math.inf for n in counts] * self.array.block
                 scale = code.constants(shares, self.dtype)
                 totals[i] = code.map(lambda x, s: x * (s * share), totals[i], scale)
@@ -282,7 +286,7 @@ def by_outputs(spec: Pool, machine: Machine) -> Kernel:
             value = loops.read(taps, last.cell(i, tap), lane, dtype)
             code.set(total, lane, loops.combine(total[lane], value))
         if spec.kind == "average":
-            share = loops.row_share(dtype) / _as_float(last.count(i, spec.count_pads), dtype)
+            share = loops.row_share(dtype) / _as_float(divisor(last, i, spec.count_pads), dtype)
             code.update(total, lambda x: x * share)
         loops.write(i, total)
 

@@ -10,15 +10,14 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-import numpy as np
-
 from ..._tvm import Expr, index
+from ...sizes import ceil_div, itemsize, power_of_two
 from ..kernel import Kernel
-from ..specs.array import Lane, Point, ceil_div, tile_start
 from ..tir import functions as fn
 from ..tir.builder import Vector
+from ..tir.indexing import Lane, Point, tile_start
 from ..tir.plane_statistics import PlaneSpec, sweep_of
-from .builder import Place, VectorCode, power_of_two
+from .builder import Place, VectorCode
 from .machine import Machine
 from .tasks import PARALLEL_WORK, keeps_cores_busy
 
@@ -46,7 +45,7 @@ class _Loops:
         (images, channels), lanes = array.shape[:2], machine.lanes(sweep.dtype)
         self.pixels = 1 if array.block > 1 else min(lanes, power_of_two(sweep.size))
         self.lanes = self.pixels * array.block
-        fitting = power_of_two(_TILE_BYTES // sweep.size // np.dtype(sweep.dtype).itemsize)
+        fitting = power_of_two(_TILE_BYTES // sweep.size // itemsize(sweep.dtype))
         self.width = array.block if array.block > 1 else math.gcd(channels, lanes, fitting)
         self.tiles = ceil_div(channels, self.width)
         self.vectors, self.tail = divmod(sweep.size, self.pixels)
@@ -75,7 +74,7 @@ class _Loops:
         if sweep.concludes:
             with code.loop(channels) as channel:
                 sweep.conclude(channel)
-        return code.kernel(sweep.name, sweep.output)
+        return code.kernel(sweep.name, sweep.output.array)
 
     def _sweep(self, image: Expr, images: int, tile: Expr, tiles: int, work: int) -> None:
         code, sweep, row = self.code, self.sweep, tiles * self.width
@@ -108,7 +107,7 @@ class _Loops:
             code.set(group, i, total[0])
 
     def _channel(self, tile: Expr, lane: Expr) -> Expr | Lane:
-        return self.array.lane(tile, lane) if self.array.block > 1 else tile * self.width + lane
+        return Lane.of(self.array, tile, lane) if self.array.block > 1 else tile * self.width + lane
 
     def _planes(self, image: Expr, tile: Expr, i: Expr) -> _Planes:
         return _Planes(image, lambda lane: self._channel(tile, lane if self.array.block > 1 else i))
@@ -249,7 +248,7 @@ class _Loops:
         start, count = self._share(part, self.vectors)
         with code.loop(count) as i:
             point = self._point(planes, (start + i) * self.pixels, index(0))
-            code.fetch_ahead([sweep.result], point, to_write=True)
+            code.fetch_ahead([sweep.output.memory], point, to_write=True)
             write((start + i) * self.pixels)
         if self.tail:
             with code.when(self._is_last(part)):

@@ -1,12 +1,8 @@
-"""When the CPU's kernels share work among threads, and the plainest schedule that does."""
+"""When the CPU's kernels share work among threads."""
 
 from __future__ import annotations
 
-import math
-
-from ..._tvm import PrimFunc, get_block, lower_blocks, schedule_of, tir
-from ..specs.array import ceil_div
-from ..tir.divisions import with_safe_divisions
+from ...sizes import ceil_div
 from .machine import Machine
 
 PARALLEL_WORK = 1 << 12
@@ -15,17 +11,6 @@ MIN_LANES = 4
 """The narrowest vector that is worth using."""
 TASK_ROW = 1024
 """Longer rows are cut up, so that one long signal is shared among threads too."""
-
-
-def parallel_loops(func: PrimFunc) -> PrimFunc:
-    """One TE compute, with its rows shared among threads. LLVM vectorises what it can."""
-    s = schedule_of(func)
-    (block,) = s.get_child_blocks(get_block(s, "root"))
-    axes = list(zip(s.get_loops(block), s.get(block).iter_vars, strict=True))
-    outer = [loop for loop, axis in axes if axis.iter_type == tir.IterVar.DataPar][:-1]
-    if outer and math.prod(int(axis.dom.extent) for _, axis in axes) >= MIN_LANES * PARALLEL_WORK:
-        s.parallel(s.fuse(*outer))
-    return with_safe_divisions(lower_blocks(s.mod["main"]))
 
 
 def keeps_cores_busy(tasks: int, machine: Machine) -> bool:

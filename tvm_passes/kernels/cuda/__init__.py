@@ -1,33 +1,21 @@
-"""The CUDA back end: `kernel(spec, gpu)`. Convolutions leave their results channels-last."""
+"""The CUDA back end. A rule takes a spec and a `Gpu`. Convolutions write channels-last."""
 
-from __future__ import annotations
-
-from collections.abc import Callable
-from functools import lru_cache
-from typing import Any
-
-from ..kernel import Kernel
+from ..kernel import Rules
 from ..specs.conv import Conv
 from ..specs.copy import Copy
 from ..specs.dense import Dense
+from ..specs.fused import Pair
 from ..specs.pool import Pool
+from ..specs.recurrent import Recurrent
 from ..specs.reductions import GlobalPool, InstanceNorm, InstanceNormGrad
-from . import copy, pool
-from . import gemm as products
-from . import reductions as planes
-from .builder import Gpu
+from . import copy, gemm, pool, recurrent, reductions
 
-__all__ = ["Gpu", "kernel"]
-
-_RULES: dict[type, Callable[[Any, Gpu], Kernel]] = {
-    Conv: products.conv,
-    Copy: copy.kernel,
-    Dense: products.dense,
-    Pool: pool.kernel,
-    **dict.fromkeys((GlobalPool, InstanceNorm, InstanceNormGrad), planes.kernel),
+RULES: Rules = {
+    Conv: (gemm.conv,),
+    Copy: (copy.kernel,),
+    Dense: (gemm.dense,),
+    Pair: (),
+    Pool: (pool.kernel,),
+    Recurrent: (recurrent.kernel,),
+    **dict.fromkeys((GlobalPool, InstanceNorm, InstanceNormGrad), (reductions.kernel,)),
 }
-
-
-@lru_cache(maxsize=1024)
-def kernel(spec: Any, gpu: Gpu) -> Kernel:
-    return _RULES[type(spec)](spec, gpu)

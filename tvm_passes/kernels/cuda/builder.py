@@ -5,12 +5,10 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
 import tvm
-from tvm.target import Target
 
 from ..._tvm import (
     Analyzer,
@@ -28,46 +26,24 @@ from ..._tvm import (
     substituted,
     tir,
 )
+from ...sizes import ceil_div, itemsize
 from ..kernel import Kernel
 from ..packing import Packing
-from ..specs.array import Array, Point, ceil_div, ravel, working_dtype
+from ..specs.array import Array, widened
 from ..specs.source import Source
 from ..tir.builder import Code, Memory, Vector
 from ..tir.divisions import with_safe_divisions
+from ..tir.formulas import evaluate, locate
+from ..tir.indexing import Point, ravel
 from ..tir.lets import without_lets
+from .gpu import Gpu
 
 WIDEST_BYTES = 16
-BLOCK = 256
-"""Threads in a block, unless a kernel needs more. With so few, each can have 255 registers."""
-ENOUGH_BLOCKS = 128
-"""To give every multiprocessor work. A target does not say how many it has, and this is about the
-most; a smaller GPU loses nothing by running them in turn."""
-
-
-@dataclass(frozen=True)
-class Gpu:
-    threads: int = 1024
-    """The most in a block."""
-    warp: int = 32
-    shared_bytes: int = 48 << 10
-
-    @staticmethod
-    def of(target: Target) -> Gpu:
-        keys = "max_num_threads", "thread_warp_size", "max_shared_memory_per_block"
-        defaults = Gpu.threads, Gpu.warp, Gpu.shared_bytes
-        threads, warp, shared = (
-            int(target.attrs.get(*each)) for each in zip(keys, defaults, strict=True)
-        )
-        return Gpu(1 << threads.bit_length() - 1, warp, shared)
-
-    @property
-    def block(self) -> int:
-        return min(BLOCK, self.threads)
 
 
 def widest(dtype: str, *extents: int) -> int:
     """The lanes of the widest load that divides each of `extents`."""
-    return math.gcd(WIDEST_BYTES // np.dtype(dtype).itemsize, *extents)
+    return math.gcd(WIDEST_BYTES // itemsize(dtype), *extents)
 
 
 def split(flat: Expr, sizes: Sequence[int]) -> tuple[Expr, ...]:
@@ -104,16 +80,13 @@ def _exact(number: Expr) -> Expr:
 
 class ThreadCode(Code):
     def __init__(self, gpu: Gpu) -> None:
-        super().__init__()
+        super().__init__(scope="local")
         self.gpu = gpu
-        self._private: set[tir.Buffer] = set()
+        self._launches: list[str] = []
 
-    def kernel(self, name: str, output: Array, *weights: Packing) -> Kernel:
-        return Kernel(name, sealed(finished(self.function())), output, weights)
-
-    def _local_buffer(self, size: int, dtype: str) -> tir.Buffer:
-        self._private.add(local := buffer([index(size)], dtype, "t", "local"))
-        return local
+    def kernel(self, name: str, output: Array, *weights: Packing, **plan: object) -> Kernel:
+        plan |= {"launches": ", then ".join(self._launches)}
+        return Kernel(name, sealed(finished(self.function())), output, weights, plan)
 
     def shared(self, size: int, dtype: str) -> Vector:
         return Vector(self.allocate(buffer([index(size)], dtype, "shared", "shared")), size)
@@ -121,12 +94,10 @@ class ThreadCode(Code):
     def barrier(self) -> None:
         self.emit(barrier())
 
-    def unrolled(self, extent: int) -> AbstractContextManager[Expr]:
-        return self.loop(extent, tir.ForKind.UNROLLED)
-
     @contextmanager
     def launch(self, blocks: int, threads: int) -> Iterator[tuple[Expr, Expr]]:
         """One kernel. nvcc unrolls its loops, which it does faster than TVM."""
+        self._launches.append(f"{blocks} blocks of {threads} threads")
         block, in_grid = bound("blockIdx.x", blocks)
         thread, in_block = bound("threadIdx.x", threads)
         with self.nested(in_grid), self.nested(in_block), self.marked("pragma_unroll_explicit", 0):
@@ -164,7 +135,7 @@ class ThreadCode(Code):
         def neighbours(memory: tir.Buffer, at: Sequence[Expr]) -> Vector | None:
             """What the lanes touch, if it is aligned neighbours."""
             flat = ravel(at, [int(n) for n in memory.shape])
-            if memory in self._private or not contains(flat, tir.Var, lane.same_as):
+            if memory.scope() == "local" or not contains(flat, tir.Var, lane.same_as):
                 return None
             analyzer = Analyzer()
             start, *rest = (substituted(flat, lane, index(i)) for i in range(count))
@@ -201,17 +172,17 @@ class ThreadCode(Code):
         self, source: Source, inputs: Sequence[Memory], lanes: int, at: Callable[[Expr], Point]
     ) -> Vector:
         """Lanes of a source. If it has remaps, the lanes must be at one pixel."""
-        vector = self.local(lanes, working_dtype(source.dtype))
+        vector = self.local(lanes, widened(source.dtype))
 
         def within(guards: Sequence[tuple[Expr, float]]) -> None:
             with self.lanes(lanes) as v:
                 if guards:
-                    self.set(vector, v, tir.const(guards[0][1], working_dtype(source.dtype)))
+                    self.set(vector, v, tir.const(guards[0][1], widened(source.dtype)))
                 else:
-                    self.set(vector, v, source.formula.evaluate(inputs, source.located(at(v))[0]))
+                    self.set(vector, v, evaluate(source.formula, inputs, locate(source, at(v))[0]))
             if guards:
                 with self.when(guards[0][0]):
                     within(guards[1:])
 
-        within(source.located(at(index(0)))[1])
+        within(locate(source, at(index(0)))[1])
         return vector

@@ -8,9 +8,11 @@ from contextlib import contextmanager
 
 from ..._tvm import Expr
 from ..kernel import Kernel
-from ..specs.array import Array, Point
+from ..specs.array import Array
 from ..specs.copy import Copy
-from .builder import Gpu, ThreadCode, widest
+from ..tir.indexing import Point
+from .builder import ThreadCode, widest
+from .gpu import Gpu
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""Convolutions and dense layers, in float32 or float64 arithmetic, without tensor cores.
+"""Convolutions and dense layers, without tensor cores.
 
 Both are a product of matrices. A convolution's left one, with a row for each pixel and a column for
 each tap and channel, is never stored: a block gathers the tile that it needs into shared memory.
@@ -9,17 +9,22 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-
-import numpy as np
+from functools import partial
 
 from ..._tvm import Expr, tir
+from ...sizes import ceil_div, itemsize
+from ..instruction import Instruction
 from ..kernel import Kernel
 from ..packing import Packing
-from ..specs.array import Array, Point, ceil_div, product_dtype, working_dtype
+from ..specs.array import Array
 from ..specs.conv import Conv
 from ..specs.dense import Dense
+from ..tir import functions as fn
 from ..tir.builder import Vector
-from .builder import ENOUGH_BLOCKS, Gpu, ThreadCode, split, widest
+from ..tir.formulas import Output
+from ..tir.indexing import Point
+from .builder import ThreadCode, split, widest
+from .gpu import ENOUGH_BLOCKS, Gpu
 
 _STEP = 16
 """Terms that a block takes at a time."""
@@ -46,7 +51,7 @@ class _Product:
     rows: int
     depth: int
     columns: int
-    dtype: str
+    instruction: Instruction
     left_lanes: int
     left: Callable[[Expr, Expr, Expr], Vector]
     """Takes a row, and the number of a vector in it."""
@@ -57,7 +62,7 @@ class _Product:
 
 def _tile(p: _Product, gpu: Gpu) -> tuple[int, int, int, int]:
     """The fastest that fits the GPU, wastes little and makes blocks enough."""
-    size = np.dtype(product_dtype(p.dtype, p.depth)).itemsize
+    size = itemsize(p.instruction.summed)
 
     def suits(rows: int, columns: int, own_rows: int, own_columns: int) -> bool:
         blocks = ceil_div(p.rows, rows) * ceil_div(p.columns, columns)
@@ -78,10 +83,14 @@ def _inside(*limits: tuple[Expr, int, int]) -> Expr:
     return not conditions or tir.all(*conditions)
 
 
-def _multiply(code: ThreadCode, p: _Product) -> None:
-    """While a block multiplies one step's tiles, the next step's are on their way to registers."""
+def _multiply(code: ThreadCode, p: _Product) -> str:
+    """While a block multiplies one step's tiles, the next step's are on their way to registers.
+
+    Returns the tiles, in words.
+    """
     rows, columns, own_rows, own_columns = _tile(p, code.gpu)
-    down, across, dtype = rows // own_rows, columns // own_columns, product_dtype(p.dtype, p.depth)
+    down, across = rows // own_rows, columns // own_columns
+    (left_type, right_type), dtype = p.instruction.multiplied, p.instruction.summed
     threads, lanes, steps = down * across, math.gcd(p.columns, _RUN), ceil_div(p.depth, _STEP)
     grid = (p.groups, ceil_div(p.rows, rows), ceil_div(p.columns, columns))
     pitch = rows + _RUN  # Keeps the threads that transpose the left tile off each other's banks.
@@ -89,38 +98,44 @@ def _multiply(code: ThreadCode, p: _Product) -> None:
     with code.launch(math.prod(grid), threads) as (block, thread):
         group, top, side = split(block, grid)
         top, side = top * rows, side * columns
-        lefts, rights = code.shared(_STEP * pitch, p.dtype), code.shared(_STEP * columns, p.dtype)
+        lefts, rights = (
+            code.shared(_STEP * pitch, left_type),
+            code.shared(_STEP * columns, right_type),
+        )
         totals = code.filled(own_rows * own_columns, 0, dtype)
 
-        def shares(height: int, width: int, lanes: int) -> list[tuple[Expr, Expr, Vector]]:
+        def shares(
+            height: int, width: int, lanes: int, dtype: str
+        ) -> list[tuple[Expr, Expr, Vector]]:
             """This thread's vectors of a tile: the row, the vector in it, and registers."""
             places = (
                 split(thread + i, (height, width // lanes))
                 for i in range(0, height * width // lanes, threads)
             )
-            return [(y, x, code.local(lanes, p.dtype)) for y, x in places]
+            return [(y, x, code.local(lanes, dtype)) for y, x in places]
 
-        left_shares, right_shares = shares(rows, _STEP, p.left_lanes), shares(_STEP, columns, lanes)
+        left_shares = shares(rows, _STEP, p.left_lanes, left_type)
+        right_shares = shares(_STEP, columns, lanes, right_type)
 
         def fetch(step: Expr) -> None:
             for y, k, held in left_shares:
-                code.update(held, lambda _: tir.const(0, p.dtype))
+                code.update(held, partial(fn.like, 0))
                 row, k = top + y, step * (_STEP // held.lanes) + k
                 with code.when(_inside((row, p.rows, rows), (k * held.lanes, p.depth, _STEP))):
-                    code.update(held, lambda _, new: new, p.left(group, row, k))
+                    code.update(held, lambda _, new: new.astype(left_type), p.left(group, row, k))
             for k, x, held in right_shares:
-                code.update(held, lambda _: tir.const(0, p.dtype))
+                code.update(held, partial(fn.like, 0))
                 term, column = step * _STEP + k, side + x * lanes
                 is_inside = _inside((term, p.depth, _STEP), (column, p.columns, columns))
                 with code.when(is_inside), code.lanes(lanes) as v:
-                    code.set(held, v, p.right(group, term, column + v))
+                    code.set(held, v, p.right(group, term, column + v).astype(right_type))
 
         def own(position: Expr, count: int, run: Expr) -> Expr:
             """Where one of a thread's runs starts. Those of neighbouring threads are adjacent."""
             return (run * count + position) * _RUN
 
         def runs(shared: Vector, start: Expr, position: Expr, count: int, size: int) -> Vector:
-            held = code.local(size, p.dtype)
+            held = code.local(size, str(shared.buffer.dtype))
             for run in range(size // _RUN):
                 with code.lanes(_RUN) as v:
                     code.set(held, run * _RUN + v, shared[start + own(position, count, run) + v])
@@ -151,18 +166,21 @@ def _multiply(code: ThreadCode, p: _Product) -> None:
             column = side + own(x, across, j // (_RUN // lanes)) + j % (_RUN // lanes) * lanes
             is_inside = _inside((row, p.rows, rows), (column, p.columns, columns))
             with code.when(is_inside):
-                p.write(
-                    group, row, column, Vector(totals.buffer, lanes, i * own_columns + j * lanes)
-                )
+                values = Vector(totals.buffer, lanes, i * own_columns + j * lanes)
+                p.write(group, row, column, values)
+    return (
+        f"{rows}x{columns} for a block, {own_rows}x{own_columns} for a thread, {p.instruction.name}"
+    )
 
 
 def conv(spec: Conv, gpu: Gpu) -> Kernel:
     code, window, source, depth = ThreadCode(gpu), spec.window, spec.padded, spec.depth
     output, own = Array(spec.shape, spec.epilogue.dtype, last=True), spec.channels // spec.groups
-    packing = Packing(spec.channels, (spec.channels, depth, window.taps), (2, 1, 0), spec.dtype)
+    instruction, stored = gpu.instruction(spec.types), spec.types.stored_weights
+    packing = Packing(spec.channels, (spec.channels, depth, window.taps), (2, 1, 0), stored)
     inputs = code.arguments(source.formula.operands, "x")
     weights = code.argument(packing.array, "weights")
-    extras, result = code.arguments(spec.epilogue.operands, "y"), code.argument(output, "output")
+    result = Output(code, spec.epilogue, output)
     pixels = math.prod(window.output)
 
     def read(row: Expr, tap: Expr, lanes: int, channel: Callable[[Expr], Expr]) -> Vector:
@@ -173,14 +191,10 @@ def conv(spec: Conv, gpu: Gpu) -> Kernel:
     def write(row: Expr, channel: Expr, values: Vector) -> None:
         image, pixel = split(row, (spec.shape[0], pixels))
         with code.lanes(values.lanes) as v:
-            point = Point((image, channel + v, pixel), window.output)
-            code.write(result, point, spec.epilogue.evaluate(extras, point, values[v]))
+            result.write(Point((image, channel + v, pixel), window.output), values[v])
 
     if own < _NARROW and spec.groups > 1:
-        lanes, dtype = (
-            widest(spec.dtype, spec.channels),
-            product_dtype(spec.dtype, depth * window.taps),
-        )
+        lanes, dtype = widest(spec.types.input, spec.channels), instruction.summed
         with code.each(spec.shape[0] * pixels, spec.channels // lanes) as (row, c):
             total = code.filled(lanes, 0, dtype)
             with code.loops(window.taps, depth) as (tap, k):
@@ -200,14 +214,13 @@ def conv(spec: Conv, gpu: Gpu) -> Kernel:
     sizes = spec.groups, spec.shape[0] * pixels, window.taps * depth, own
     product = _Product(
         *sizes,
-        spec.dtype,
+        instruction,
         lanes,
         left,
         lambda g, k, column: weights(0, k, g * own + column),
         lambda g, row, column, values: write(row, g * own + column, values),
     )
-    _multiply(code, product)
-    return code.kernel("conv", output, packing)
+    return code.kernel("conv", output, packing, tile=_multiply(code, product))
 
 
 def dense(spec: Dense, gpu: Gpu) -> Kernel:
@@ -215,7 +228,7 @@ def dense(spec: Dense, gpu: Gpu) -> Kernel:
     output = Array(spec.shape, spec.epilogue.dtype)
     inputs = code.arguments(source.formula.operands, "x")
     weights = code.argument(Array((spec.depth, spec.columns), source.dtype), "weights")
-    extras, result = code.arguments(spec.epilogue.operands, "y"), code.argument(output, "output")
+    result = Output(code, spec.epilogue, output)
 
     def left(_: Expr, row: Expr, k: Expr) -> Vector:
         leading = split(row, spec.shape[:-1])
@@ -224,16 +237,14 @@ def dense(spec: Dense, gpu: Gpu) -> Kernel:
     def write(_: Expr, row: Expr, column: Expr, values: Vector) -> None:
         leading = split(row, spec.shape[:-1])
         with code.lanes(values.lanes) as v:
-            point = Point((*leading, column + v))
-            code.write(result, point, spec.epilogue.evaluate(extras, point, values[v]))
+            result.write(Point((*leading, column + v)), values[v])
 
     product = _Product(
         *(1, spec.rows, spec.depth, spec.columns),
-        working_dtype(source.dtype),
+        gpu.instruction(spec.types),
         lanes,
         left,
         lambda _, k, column: weights.read(Point((k, column))),
         write,
     )
-    _multiply(code, product)
-    return code.kernel("dense", output)
+    return code.kernel("dense", output, tile=_multiply(code, product))

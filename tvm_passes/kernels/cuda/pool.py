@@ -12,11 +12,14 @@ from contextlib import ExitStack
 
 from ..._tvm import Expr, index, tir
 from ..kernel import Kernel
-from ..specs.array import Point, working_dtype
+from ..specs.array import widened
 from ..specs.pool import Pool
 from ..tir import functions as fn
 from ..tir.builder import Vector
-from .builder import Gpu, ThreadCode, widest
+from ..tir.formulas import Output
+from ..tir.indexing import Point, divisor
+from .builder import ThreadCode, widest
+from .gpu import Gpu
 
 _HELD_CELLS = 40
 _UNROLLED_TAPS = 7
@@ -25,12 +28,12 @@ _UNROLLED_TAPS = 7
 class _Threads:
     def __init__(self, spec: Pool, gpu: Gpu) -> None:
         self.spec, self.code, self.array = spec, ThreadCode(gpu), spec.source.array
-        self.output = self.array.like(spec.shape, spec.epilogue.dtype)
         self.inputs = self.code.arguments(spec.source.formula.operands, "x")
-        self.extras = self.code.arguments(spec.epilogue.operands, "y")
-        self.result = self.code.argument(self.output, "output")
+        self.output = Output(
+            self.code, spec.epilogue, self.array.like(spec.shape, spec.epilogue.dtype)
+        )
         self.dtype = spec.total_dtype(math.prod(axis.taps for axis in spec.axes))
-        self.combine, self.identity = fn.reduction(spec.kind, working_dtype(self.array.dtype))
+        self.combine, self.identity = fn.reduction(spec.kind, widened(self.array.dtype))
         self.axis = axis = spec.axes[-1]
         self.is_run = bool(axis.stride) and not (self.array.last or spec.source.remaps)
         self.lanes = widest(self.array.dtype, spec.shape[1 if self.array.last else -1])
@@ -51,7 +54,7 @@ class _Threads:
         else:
             with code.each(images, channels, *rows, columns // lanes) as (n, c, *row, run):
                 self.outputs(n, c, [*row, run * lanes])
-        return code.kernel(spec.name, self.output)
+        return code.kernel(spec.name, self.output.array)
 
     def point(self, n: Expr, c: Expr, position: Sequence[Expr], lane: Expr) -> Point:
         if self.array.last:
@@ -77,9 +80,9 @@ class _Threads:
             point, value = self.point(n, c, position, v), total[v]
             if spec.kind == "average":
                 axes = zip(spec.axes, point.coordinates[2:], strict=True)
-                count = index(math.prod(axis.count(i, spec.count_pads) for axis, i in axes))
+                count = index(math.prod(divisor(axis, i, spec.count_pads) for axis, i in axes))
                 value = value * (tir.const(1, self.dtype) / count.astype(self.dtype))
-            code.write(self.result, point, spec.epilogue.evaluate(self.extras, point, value))
+            self.output.write(point, value)
 
     def read(self, n: Expr, c: Expr, cell: Sequence[Expr], lanes: int) -> Vector:
         source = self.spec.source

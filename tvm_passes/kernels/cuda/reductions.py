@@ -12,16 +12,17 @@ import math
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 
-import numpy as np
-
 from ..._tvm import Expr, index, tir
+from ...sizes import ceil_div, itemsize
 from ..kernel import Kernel
-from ..specs.array import Array, Point, ceil_div
+from ..specs.array import Array
 from ..tir import functions as fn
 from ..tir.builder import Memory, Vector
+from ..tir.indexing import Point
 from ..tir.plane_statistics import PlaneSpec, sweep_of
-from .builder import BLOCK, ENOUGH_BLOCKS, Gpu, ThreadCode, split, widest
+from .builder import ThreadCode, split, widest
 from .copy import each_vector
+from .gpu import BLOCK, ENOUGH_BLOCKS, Gpu
 
 _HELD_BYTES = 128
 """Of a thread's registers: loads enough in flight to keep memory busy."""
@@ -49,7 +50,7 @@ class _Teams:
         self.abreast = math.gcd(channels // self.width, _ABREAST) if array.last else 1
         self.vectors = sweep.size * self.width // self.lanes
         self.tiles = channels // self.width // self.abreast
-        vector_bytes = self.lanes * sweep.streams * np.dtype(sweep.dtype).itemsize
+        vector_bytes = self.lanes * sweep.streams * itemsize(sweep.dtype)
         self.held = max(_HELD_BYTES // max(vector_bytes, 8), 1)
 
         # Several channels to a thread need registers for their totals.
@@ -83,7 +84,7 @@ class _Teams:
         if sweep.concludes:
             with code.each(channels) as (channel,):
                 sweep.conclude(channel)
-        return code.kernel(sweep.name, sweep.output)
+        return code.kernel(sweep.name, sweep.output.array)
 
     def _measure(self, partial: Sequence[Memory] | None) -> None:
         """A spare team does the last one's work again, so that it too reaches every shuffle."""

@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from ...errors import Error
-from .array import Shape, ceil_div
+from ...sizes import ceil_div
+from .array import Shape
 from .window import Window
 
 

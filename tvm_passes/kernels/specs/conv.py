@@ -5,10 +5,15 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from .array import Shape, working_dtype
+import numpy as np
+
+from .array import Shape
 from .formula import Formula
+from .number_types import NumberTypes
 from .source import Source, Spread
 from .window import Window
+
+_SMALL_WHOLE = 1 << 8
 
 
 @dataclass(frozen=True)
@@ -23,6 +28,7 @@ class Conv:
     groups: int
     window: Window
     epilogue: Formula
+    types: NumberTypes
     constant_weights: bool = True
     direct_sums: bool = False
     """Whether each output must be the sum of its own products, which rules out Winograd's."""
@@ -37,10 +43,6 @@ class Conv:
         return self.source.shape[1] // self.groups
 
     @property
-    def dtype(self) -> str:
-        return working_dtype(self.source.dtype)
-
-    @property
     def spread(self) -> Spread | None:
         return next((r for r in self.source.remaps[-1:] if isinstance(r, Spread)), None)
 
@@ -53,3 +55,17 @@ class Conv:
     @property
     def padded(self) -> Source:
         return self.source.padded(self.window.before, self.window.reach(self.window.output))
+
+
+def needs_direct_sums(weights: np.ndarray) -> bool:
+    """Whether a direct sum would be exact, or keep its sign, where Winograd's is only close.
+
+    So it is with weights of one sign, as in a blur or a mask's coverage, whose square root or
+    logarithm a model may take, and with small whole numbers, whose sums it may compare. Trained
+    weights are neither.
+    """
+    least, most = float(weights.min()), float(weights.max())
+    if not least < 0 < most:
+        return True
+    scale = np.float64(math.ldexp(_SMALL_WHOLE, -math.frexp(max(-least, most))[1]))
+    return all(not (each * scale % 1).any() for each in weights)

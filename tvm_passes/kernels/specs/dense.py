@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from .array import Shape
 from .formula import Formula
+from .number_types import NumberTypes
 from .source import Source
 
 
@@ -17,6 +18,7 @@ class Dense:
     source: Source
     columns: int
     epilogue: Formula
+    types: NumberTypes
     constant_weights: bool = True
     """Constant weights are packed. Others are read as they come, `[depth, columns]`."""
 

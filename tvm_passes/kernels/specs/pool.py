@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from functools import cached_property
 
-from ..._tvm import Expr, index, tir
-from .array import Shape, ceil_div, working_dtype
+from ...sizes import ceil_div
+from .array import Array, Index, Shape, widened
 from .formula import Formula
 from .reductions import GlobalPool
 from .source import Source
@@ -36,43 +36,23 @@ class Axis:
         taps = max(ceil_div((i + 1) * size, output) - i * size // output for i in range(output))
         return Axis(size, output, taps, 0)
 
-    def cell(self, position: Expr, tap: Expr) -> Expr:
+    def cell(self, position: Index, tap: Index) -> Index:
         if not self.stride:
             return position * self.size // self.output + tap
         return position * self.stride + tap * self.dilation - self.before
 
-    def end(self, position: Expr) -> Expr:
+    def end(self, position: Index) -> Index:
         """Cells from here on are not in the window."""
         if not self.stride:
             return ((position + 1) * self.size + self.output - 1) // self.output
         return self.size
 
-    def conditions(self, position: Expr, tap: Expr) -> list[Expr]:
+    def conditions(self, position: Index, tap: Index) -> list[Index]:
         """For a tap to be in the window and not in the padding, less those that always hold."""
         cell, (low, high) = self.cell(position, tap), (0, self.taps - 1)
         low, high = (tap, tap) if isinstance(tap, int) else (low, high)
         may_end = self.cell(self.output - 1, high) >= self.size if self.stride else high > 0
         return [cell >= 0] * (self.cell(0, low) < 0) + [cell < self.end(position)] * may_end
-
-    def nearest(self, position: Expr, tap: Expr) -> Expr:
-        """A cell that can be read, whether or not the conditions hold."""
-        cell = index(self.cell(position, tap))
-        if not self.conditions(position, tap):
-            return cell
-        return tir.min(tir.max(cell, index(0)), index(self.end(position) - 1))
-
-    def count(self, position: Expr, count_pads: bool) -> Expr:
-        """What an average divides by. The cells that `ceil_mode` adds are never counted."""
-        start, step = index(self.cell(position, 0)), self.dilation
-        if not self.stride:
-            return self.end(position) - start
-        low, high = (-self.before, self.size + self.after) if count_pads else (0, self.size)
-        first, end = index(0), index(self.taps)
-        if -self.before < low:
-            first = tir.max(first, (low - start + step - 1) // step)
-        if self.cell(self.output - 1, self.taps - 1) >= high:
-            end = tir.min(end, (high - start + step - 1) // step)
-        return tir.max(end - first, index(0))
 
     @property
     def is_whole(self) -> bool:
@@ -119,16 +99,11 @@ class Pool:
     def total_dtype(self, terms: int) -> str:
         """In which to combine that many cells one after another."""
         is_long = self.kind == "average" and terms > _FLOAT32_TERMS
-        return "float64" if is_long else working_dtype(self.source.dtype)
+        return "float64" if is_long else widened(self.source.dtype)
 
 
-def is_global(axes: tuple[Axis, ...]) -> bool:
-    return all(axis.is_whole for axis in axes)
-
-
-def pool_spec(
-    source: Source, kind: str, axes: tuple[Axis, ...], epilogue: Formula, count_pads: bool = False
-) -> Pool | GlobalPool:
-    if is_global(axes):
-        return GlobalPool(source, kind, True, epilogue)
-    return Pool(source, kind, axes, epilogue, count_pads)
+def pool_spec(x: Array, kind: str, axes: tuple[Axis, ...], count_pads: bool) -> Pool | GlobalPool:
+    """With no prologue and no epilogue."""
+    if all(axis.is_whole for axis in axes):
+        return GlobalPool(Source.of(x), kind, True, Formula.keeping(x.dtype))
+    return Pool(Source.of(x), kind, axes, Formula.keeping(x.dtype), count_pads)

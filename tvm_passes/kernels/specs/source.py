@@ -6,14 +6,9 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
-from tvm import te
-
-from ..._tvm import Expr, index, tir
-from .array import Array, Point, Shape, ceil_div, working_dtype
+from ...sizes import ceil_div
+from .array import Array, Shape
 from .formula import Formula
-
-Origin = tuple[Expr, list[Expr]]
-"""The coordinate that a cell comes from, and the conditions for it to come from anywhere."""
 
 
 @dataclass(frozen=True)
@@ -33,19 +28,6 @@ class Pad:
     def size(self, axis: int, size: int) -> int:
         return size + sum(self.widths[axis])
 
-    def origin(self, axis: int, size: int, i: Expr) -> Origin:
-        before, after = self.widths[axis]
-        i = i - before
-        if self.mode == "constant" or max(before, after) <= 0:
-            return i, [i >= 0] * (before > 0) + [i < size] * (after > 0)
-        if self.mode == "wrap":
-            return i % size, []
-        last = index(size - 1)
-        if self.mode == "edge" or size == 1:
-            return tir.min(tir.max(i, index(0)), last), []
-        i = i % (2 * last) if max(before, after) >= size else tir.max(i, -i)
-        return tir.min(i, 2 * last - i), []
-
 
 @dataclass(frozen=True)
 class Repeat:
@@ -56,9 +38,6 @@ class Repeat:
 
     def size(self, axis: int, size: int) -> int:
         return size * self.factors[axis]
-
-    def origin(self, axis: int, size: int, i: Expr) -> Origin:
-        return i // self.factors[axis], []
 
 
 @dataclass(frozen=True)
@@ -71,13 +50,9 @@ class Spread:
     def size(self, axis: int, size: int) -> int:
         return (size - 1) * self.strides[axis] + 1
 
-    def origin(self, axis: int, size: int, i: Expr) -> Origin:
-        stride = self.strides[axis]
-        return i // stride, [(i % stride).equal(0)] * (stride > 1)
-
 
 @dataclass(frozen=True)
-class Step:
+class Subsample:
     """Every so many cells: what a strided window of one tap reads."""
 
     strides: Shape
@@ -86,11 +61,8 @@ class Step:
     def size(self, axis: int, size: int) -> int:
         return ceil_div(size, self.strides[axis])
 
-    def origin(self, axis: int, size: int, i: Expr) -> Origin:
-        return i * self.strides[axis], []
 
-
-Remap = Pad | Repeat | Spread | Step
+Remap = Pad | Repeat | Spread | Subsample
 
 
 @dataclass(frozen=True)
@@ -109,7 +81,7 @@ class Source:
 
     @property
     def shape(self) -> Shape:
-        return (*self.formula_shape[:2], *self._planes()[-1])
+        return (*self.formula_shape[:2], *self.spatial_shapes()[-1])
 
     @property
     def array(self) -> Array:
@@ -126,12 +98,9 @@ class Source:
         """Whether it is its one operand, unchanged."""
         return self == Source.of(self.formula.operands[0])
 
-    @property
-    def stored(self) -> Array | None:
-        """The array that already holds this source in its working dtype, if one does."""
-        array = self.formula.operands[0]
-        ready = self.only_reads and array.dtype == working_dtype(array.dtype)
-        return array if ready else None
+    def is_stored_as(self, dtype: str) -> bool:
+        """Whether a kernel that wants it in `dtype` can read its one operand in place."""
+        return self.only_reads and self.dtype == dtype
 
     def then(self, remap: Remap) -> Source:
         return replace(self, remaps=(*self.remaps, remap))
@@ -153,30 +122,8 @@ class Source:
             before += remap.widths[-1][0]
         return replace(self, remaps=tuple(remaps)), before
 
-    def located(self, point: Point) -> tuple[Point, list[tuple[Expr, float]]]:
-        """Where in the formula a value comes from. Each guard, the outermost first, is a condition
-        for that, and the value if it fails."""
-        if not self.remaps:
-            return point, []
-        n, channel, *position = point.spelled_out()
-        guards = []
-        for remap, plane in zip(self.remaps[::-1], self._planes()[-2::-1], strict=True):
-            origins = [remap.origin(a, plane[a], i) for a, i in enumerate(position)]
-            position = [i for i, _ in origins]
-            if conditions := [c for _, per_axis in origins for c in per_axis]:
-                guards.append((tir.all(*conditions), remap.fill))
-        return Point((n, channel, *position)), guards
-
-    def read(self, tensors: Sequence[te.Tensor], point: Point) -> Expr:
-        """The value at `point`, in the working dtype."""
-        origin, guards = self.located(point)
-        value = self.formula.evaluate(tensors, origin)
-        for inside, fill in reversed(guards):
-            value = tir.if_then_else(inside, value, tir.const(fill, working_dtype(self.dtype)))
-        return value
-
-    def _planes(self) -> list[Shape]:
-        """The plane before each remap, and after the last."""
+    def spatial_shapes(self) -> list[Shape]:
+        """The spatial shape before each remap, and after the last."""
         planes = [self.formula_shape[2:]]
         for remap in self.remaps:
             planes.append(tuple(remap.size(a, size) for a, size in enumerate(planes[-1])))

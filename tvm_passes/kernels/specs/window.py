@@ -6,8 +6,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ..._tvm import Expr
-from .array import Shape
+from .array import Index, Shape
 
 
 @dataclass(frozen=True)
@@ -31,7 +30,7 @@ class Window:
         axes = zip(output, self.kernel, self.strides, self.dilations, strict=True)
         return tuple((n - 1) * stride + (k - 1) * dilation + 1 for n, k, stride, dilation in axes)
 
-    def cell(self, position: Sequence[Expr], tap: Sequence[Expr]) -> list[Expr]:
+    def cell(self, position: Sequence[Index], tap: Sequence[Index]) -> list[Index]:
         """The cell of the padded input that `tap` reads for the output at `position`."""
         axes = zip(position, tap, self.strides, self.dilations, strict=True)
         return [i * stride + k * dilation for i, k, stride, dilation in axes]

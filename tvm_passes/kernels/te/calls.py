@@ -28,8 +28,8 @@ from ..._tvm import (
     unrooted,
 )
 from ...errors import Error
-from ..specs.array import ravel
 from ..tir.builder import flat_index
+from ..tir.indexing import ravel
 
 
 @dataclass(frozen=True, eq=False)

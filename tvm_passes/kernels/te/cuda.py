@@ -23,10 +23,10 @@ from ..._tvm import (
     tir,
     unrooted,
 )
-from ..cuda.builder import Gpu, bound, finished
+from ..cuda.builder import bound, finished
+from ..cuda.gpu import Gpu
 from ..tir import functions as fn
 from ..tir.floats import with_exact_floats
-from ..tir.statements import when
 from .stages import (
     from_infinity,
     inline_cheap,
@@ -80,7 +80,7 @@ def _in_threads(loop: tir.For, gpu: Gpu) -> tir.Stmt:
     thread, in_block = bound("threadIdx.x", gpu.block)
     i = (block * gpu.block + thread).astype(dtype_of(loop.loop_var))
     body = substituted(map_nodes(loop.body, tir.For, _serial), loop.loop_var, loop.min + i)
-    return in_grid(in_block(when(i < loop.extent, body)))
+    return in_grid(in_block(tir.IfThenElse(i < loop.extent, body, None)))
 
 
 def _launched(body: tir.Stmt, gpu: Gpu) -> tir.Stmt:

@@ -12,9 +12,11 @@ from typing import Any
 from tvm import te
 
 from ..._tvm import Expr, index, tir
-from ..specs.array import ravel, reduce_axes, rounded, stage, unravel, working_dtype
+from ..specs.array import widened
 from ..specs.pool import Axis
 from ..tir import functions as fn
+from ..tir.functions import rounded
+from ..tir.indexing import divisor, nearest_input, ravel, unravel
 
 _WIDE = "float64"
 
@@ -27,9 +29,13 @@ def _compute(name: str, shape: Sequence[Expr], value: Callable[..., Expr]) -> te
     return te.compute(list(shape), lambda *i: value(*i), name=name)
 
 
+def reduce_axes(*extents: int) -> list[Expr]:
+    return [te.reduce_axis((index(0), index(n)), f"k{i}") for i, n in enumerate(extents)]
+
+
 def _reducer(kind: str, x: te.Tensor) -> tuple[Any, Callable[[Expr], Expr], Expr]:
     """How to reduce `x`, what to reduce for a cell, and what for one that is missing."""
-    dtype = working_dtype(str(x.dtype)) if kind == "max" else _WIDE
+    dtype = widened(str(x.dtype)) if kind == "max" else _WIDE
     combine, identity = fn.reduction(kind, dtype)
     reducer = tir.comm_reducer(lambda a, b: combine(a, b), lambda _: tir.const(identity, dtype))
     return reducer, lambda cell: rounded(cell, dtype), tir.const(identity, dtype)
@@ -64,11 +70,11 @@ def _window(
     """A cell that can be read, and whether it is the tap's."""
     each = list(zip(axes, position, taps, strict=True))
     conditions = [condition for axis, i, k in each for condition in axis.conditions(i, k)]
-    return [axis.nearest(i, k) for axis, i, k in each], tir.all(tir.const(True), *conditions)
+    return [nearest_input(axis, i, k) for axis, i, k in each], tir.all(tir.const(True), *conditions)
 
 
-def _pooled_shape(x: te.Tensor, axes: Sequence[Axis]) -> list[int]:
-    return [*(int(n) for n in list(x.shape)[:2]), *(axis.output for axis in axes)]
+def _pooled_shape(x: te.Tensor, axes: Sequence[Axis]) -> list[Expr]:
+    return [index(int(n)) for n in (*list(x.shape)[:2], *(axis.output for axis in axes))]
 
 
 def pool(x: te.Tensor, kind: str, axes: Sequence[Axis], count_pads: bool) -> te.Tensor:
@@ -79,17 +85,19 @@ def pool(x: te.Tensor, kind: str, axes: Sequence[Axis], count_pads: bool) -> te.
         return reducer(tir.Select(is_inside, term(x(n, c, *cell)), missing), taps)
 
     def result(*at: Expr) -> Expr:
-        count = math.prod(axis.count(i, count_pads) for axis, i in zip(axes, at[2:], strict=True))
+        count = math.prod(
+            divisor(axis, i, count_pads) for axis, i in zip(axes, at[2:], strict=True)
+        )
         return rounded(total(*at) if kind == "max" else total(*at) / _wide(count), str(x.dtype))
 
-    total = stage("total", _pooled_shape(x, axes), reduce)
-    return stage(f"{kind}_pool", _pooled_shape(x, axes), result)
+    total = _compute("total", _pooled_shape(x, axes), reduce)
+    return _compute(f"{kind}_pool", _pooled_shape(x, axes), result)
 
 
 def pool_indices(x: te.Tensor, y: te.Tensor, axes: Sequence[Axis], transposed: bool) -> te.Tensor:
     """ONNX's `Indices`: the first cell of each window that holds its maximum, `y`."""
     taps, sizes = reduce_axes(*(axis.taps for axis in axes)), [axis.size for axis in axes]
-    shape, dtype = _pooled_shape(x, axes), working_dtype(str(x.dtype))
+    shape, dtype = _pooled_shape(x, axes), widened(str(x.dtype))
 
     def first(n: Expr, c: Expr, *position: Expr) -> Expr:
         cell, is_inside = _window(axes, position, taps)
@@ -104,12 +112,12 @@ def pool_indices(x: te.Tensor, y: te.Tensor, axes: Sequence[Axis], transposed: b
         within = ravel(unravel(within, sizes)[::-1], sizes[::-1]) if transposed else within
         return (n * shape[1] + c) * math.prod(sizes) + within
 
-    found = stage("first", shape, first)
-    return stage("indices", shape, result)
+    found = _compute("first", shape, first)
+    return _compute("indices", shape, result)
 
 
 def scale_shift(x: te.Tensor, scale: te.Tensor, shift: te.Tensor, axis: int) -> te.Tensor:
-    dtype = max(working_dtype(str(each.dtype)) for each in (x, scale, shift))
+    dtype = max(widened(str(each.dtype)) for each in (x, scale, shift))
 
     def result(*at: Expr) -> Expr:
         a, b, c = (rounded(value, dtype) for value in (x(*at), scale(at[axis]), shift(at[axis])))

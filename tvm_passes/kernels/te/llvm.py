@@ -159,3 +159,14 @@ def _across_terms(
         s.decompose_reduction(partial, loops[len(spatial)])
     if spatial and parallel:
         s.parallel(s.fuse(*s.get_loops(block)[: len(spatial)]))
+
+
+def parallel_loops(func: PrimFunc) -> PrimFunc:
+    """One TE compute, with its rows shared among threads. LLVM vectorises what it can."""
+    s = schedule_of(func)
+    (block,) = s.get_child_blocks(get_block(s, "root"))
+    axes = list(zip(s.get_loops(block), s.get(block).iter_vars, strict=True))
+    outer = [loop for loop, axis in axes if axis.iter_type == tir.IterVar.DataPar][:-1]
+    if outer and math.prod(int(axis.dom.extent) for _, axis in axes) >= MIN_LANES * PARALLEL_WORK:
+        s.parallel(s.fuse(*outer))
+    return with_safe_divisions(lower_blocks(s.mod["main"]))

@@ -6,24 +6,24 @@ A place may be anything, NaN included, so each is clamped before it becomes an i
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
-from functools import partial, reduce
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from functools import reduce
 from itertools import product
 from operator import add, mul
 
 from tvm import te
 
 from ..._tvm import Expr, dtype_of, index, tir
-from ..specs.array import unravel
 from ..tir import functions as fn
-from ..tir.statements import holding, loop, store, when
+from ..tir.builder import Code
+from ..tir.indexing import unravel
 
 MOST_SAMPLES = 1 << 24
 """Along an axis of a bin. A float32 counts no further."""
 _CUBIC = -0.75
 """The parameter of the cubic filter, which ONNX takes from PyTorch."""
 
-Hold = Callable[[Expr], Expr]
 Tap = tuple[Expr, Expr]
 """A whole coordinate, as a float, and its weight."""
 
@@ -94,112 +94,104 @@ def grid_sample(
     return fn.lets([*map(place, range(len(lasts)))], total)
 
 
-def _over_bins(
-    tensors: Sequence[te.Tensor], bins: Sequence[int], one_bin: Callable[..., tir.Stmt]
-) -> te.Tensor:
-    """`one_bin(out, place, *buffers, hold)` fills one element of `[box, channel, *bins]`."""
-    x, boxes = tensors[:2]
-    shape = [boxes.shape[0], x.shape[1], *map(index, bins)]
+def _over_bins(one_bin: Callable[..., None]) -> Callable[..., te.Tensor]:
+    """Makes `one_bin(code, out, at, buffers, bins, ...)`, which fills one element of
+    `[box, channel, *bins]`, into a TE compute of images, boxes and the boxes' image numbers."""
 
-    def loops(inputs: Sequence[tir.Buffer], outputs: Sequence[tir.Buffer]) -> tir.Stmt:
-        def body(i: Expr) -> tir.Stmt:
-            return holding(partial(one_bin, outputs[0], unravel(i, shape), *inputs))
+    def compute(*tensors: te.Tensor, bins: Sequence[int], **options: object) -> te.Tensor:
+        x, boxes, _ = tensors
+        shape = [boxes.shape[0], x.shape[1], *map(index, bins)]
 
-        return loop(math.prod(shape), body, "PARALLEL")
+        def loops(inputs: Sequence[tir.Buffer], outputs: Sequence[tir.Buffer]) -> tir.Stmt:
+            code = Code(scope="local")
+            with code.loop(math.prod(shape), tir.ForKind.PARALLEL) as i:
+                one_bin(code, outputs[0], unravel(i, shape), inputs, bins, **options)
+            return code.close()
 
-    return te.extern(shape, list(tensors), loops, dtype=str(x.dtype), name="regions")
+        return te.extern(shape, list(tensors), loops, dtype=str(x.dtype), name="regions")
+
+    return compute
 
 
+@_over_bins
 def roi_align(
-    *tensors: te.Tensor, bins: Sequence[int], scale: float, samples: int, is_shifted: bool
-) -> te.Tensor:
-    """The mean of a grid of bilinear samples in each bin. Takes images, boxes and their numbers.
+    code: Code,
+    out: tir.Buffer,
+    at: tuple[Expr, ...],
+    buffers: Sequence[tir.Buffer],
+    bins: Sequence[int],
+    scale: float,
+    samples: int,
+    is_shifted: bool,
+) -> None:
+    """The mean of a grid of bilinear samples in each bin.
 
     With `samples` 0 there is about one to a pixel. One that is over a pixel outside the image is 0,
     so the loops leave out the far ones, and a huge box takes no longer than the image.
     """
+    (x, boxes, images), (box, channel, *position) = buffers, at
+    hold, dtype, counts = code.hold, str(out.dtype), []
 
-    def one_bin(
-        out: tir.Buffer,
-        at: Sequence[Expr],
-        x: tir.Buffer,
-        boxes: tir.Buffer,
-        images: tir.Buffer,
-        hold: Hold,
-    ) -> tir.Stmt:
-        box, channel, *position = at
-        counts = []
+    def sampler(axis: int) -> Callable[[], AbstractContextManager[list[Tap]]]:
+        corners = (boxes[box, k] * tir.const(scale, dtype) for k in (1 - axis, 3 - axis))
+        start, end = (corner - 0.5 * is_shifted for corner in corners)
+        size = x.shape[2 + axis].astype(dtype)
+        width = hold(
+            (end - start if is_shifted else fn.at_least(end - start, 1)) / float(bins[axis])
+        )
+        count = fn.like(samples, width) if samples else _between(tir.ceil(width), 0, MOST_SAMPLES)
+        counts.append(count := hold(count))
+        origin = hold(start + position[axis].astype(dtype) * width)
+        first, past = fn.like(0, width), count
+        if not samples:
+            first = hold(_between(tir.floor((-2.0 - origin) * count / width), 0, count))
+            past = _between(tir.ceil((size + 1.0 - origin) * count / width), 0, count)
 
-        def along(axis: int, inner: Callable[[list[Tap]], tir.Stmt]) -> tir.Stmt:
-            corners = (boxes[box, k] * fn.like(scale, x[0, 0, 0, 0]) for k in (1 - axis, 3 - axis))
-            start, end = (corner - 0.5 * is_shifted for corner in corners)
-            size = x.shape[2 + axis].astype(dtype_of(start))
-            extent = end - start if is_shifted else fn.at_least(end - start, 1)
-            width = hold(extent / float(bins[axis]))
-            count = hold(
-                fn.like(samples, width) if samples else _between(tir.ceil(width), 0, MOST_SAMPLES)
-            )
-            counts.append(count)
-            origin = hold(start + position[axis].astype(dtype_of(start)) * width)
-            first, past = fn.like(0, width), count
-            if not samples:
-                first = hold(_between(tir.floor((-2.0 - origin) * count / width), 0, count))
-                past = _between(tir.ceil((size + 1.0 - origin) * count / width), 0, count)
-
-            def sample(i: Expr, hold: Hold) -> tir.Stmt:
-                place = hold(origin + (first + i.astype(dtype_of(start)) + 0.5) * width / count)
+        @contextmanager
+        def each_sample() -> Iterator[list[Tap]]:
+            with code.loop(hold((past - first).astype("int64"))) as i:
+                place = hold(origin + (first + i.astype(dtype) + 0.5) * width / count)
                 taps = _taps(hold(_between(place, 0, size - 1.0)), "linear")
-                taps = [(hold(fn.at_most(p, size - 1.0).astype("int64")), w) for p, w in taps]
-                return when(tir.And(place >= -1.0, place <= size), inner(taps))
+                with code.when(tir.And(place >= -1.0, place <= size)):
+                    yield [(hold(fn.at_most(p, size - 1.0).astype("int64")), w) for p, w in taps]
 
-            return loop(hold((past - first).astype("int64")), lambda i: holding(partial(sample, i)))
+        return each_sample
 
-        def add_sample(rows: list[Tap], columns: list[Tap]) -> tir.Stmt:
-            terms = (x[images[box], channel, i, j] * (v * w) for i, v in rows for j, w in columns)
-            return store(out, at, out[tuple(at)] + reduce(add, terms))
-
-        sums = along(0, lambda rows: along(1, lambda columns: add_sample(rows, columns)))
-        mean = store(out, at, out[tuple(at)] / fn.at_least(counts[0] * counts[1], 1))
-        return tir.stmt_seq(store(out, at, tir.const(0, out.dtype)), sums, mean)
-
-    return _over_bins(tensors, bins, one_bin)
+    each_row, each_column = sampler(0), sampler(1)
+    code.assign(out, at, tir.const(0, dtype))
+    with each_row() as rows, each_column() as columns:
+        terms = (x[images[box], channel, i, j] * (v * w) for i, v in rows for j, w in columns)
+        code.assign(out, at, out[at] + reduce(add, terms))
+    code.assign(out, at, out[at] / fn.at_least(counts[0] * counts[1], 1))
 
 
-def max_roi_pool(*tensors: te.Tensor, bins: Sequence[int], scale: float) -> te.Tensor:
+@_over_bins
+def max_roi_pool(
+    code: Code,
+    out: tir.Buffer,
+    at: tuple[Expr, ...],
+    buffers: Sequence[tir.Buffer],
+    bins: Sequence[int],
+    scale: float,
+) -> None:
     """The maximum of the whole pixels in each bin, or 0 if none is in the image, as in Caffe."""
+    (x, boxes, images), (box, channel, *position), hold = buffers, at, code.hold
 
-    def one_bin(
-        out: tir.Buffer,
-        at: Sequence[Expr],
-        x: tir.Buffer,
-        boxes: tir.Buffer,
-        images: tir.Buffer,
-        hold: Hold,
-    ) -> tir.Stmt:
-        box, channel, *position = at
+    def nearest(corner: Expr) -> Expr:
+        """Ties go away from zero."""
+        scaled = corner * fn.like(scale, corner)
+        return tir.Select(scaled < 0, tir.ceil(scaled - 0.5), tir.floor(scaled + 0.5))
 
-        def nearest(corner: Expr) -> Expr:
-            """Ties go away from zero."""
-            scaled = corner * fn.like(scale, corner)
-            return tir.Select(scaled < 0, tir.ceil(scaled - 0.5), tir.floor(scaled + 0.5))
+    def span(axis: int) -> tuple[Expr, Expr]:
+        start, end = (hold(nearest(boxes[box, k])) for k in (2 - axis, 4 - axis))
+        width = hold(fn.at_least(end - start + 1.0, 1) / float(bins[axis]))
+        i, size = (n.astype(dtype_of(start)) for n in (position[axis], x.shape[2 + axis]))
+        edges = tir.floor(i * width), tir.ceil((i + 1.0) * width)
+        first, past = (hold(_between(start + e, 0, size).astype("int64")) for e in edges)
+        return first, past - first
 
-        def span(axis: int) -> tuple[Expr, Expr]:
-            start, end = (hold(nearest(boxes[box, k])) for k in (2 - axis, 4 - axis))
-            width = hold(fn.at_least(end - start + 1.0, 1) / float(bins[axis]))
-            i, size = (n.astype(dtype_of(start)) for n in (position[axis], x.shape[2 + axis]))
-            edges = tir.floor(i * width), tir.ceil((i + 1.0) * width)
-            first, past = (hold(_between(start + e, 0, size).astype("int64")) for e in edges)
-            return first, past - first
-
-        (top, height), (left, width) = span(0), span(1)
-
-        def compare(i: Expr, j: Expr) -> tir.Stmt:
-            return store(
-                out, at, fn.maximum(out[tuple(at)], x[images[box], channel, top + i, left + j])
-            )
-
-        lowest, zero = (tir.const(n, out.dtype) for n in (-math.inf, 0))
-        start = store(out, at, tir.Select(tir.And(height > 0, width > 0), lowest, zero))
-        return tir.stmt_seq(start, loop(height, lambda i: loop(width, lambda j: compare(i, j))))
-
-    return _over_bins(tensors, bins, one_bin)
+    (top, height), (left, width) = span(0), span(1)
+    lowest, zero = (tir.const(n, out.dtype) for n in (-math.inf, 0))
+    code.assign(out, at, tir.Select(tir.And(height > 0, width > 0), lowest, zero))
+    with code.loops(height, width) as (i, j):
+        code.assign(out, at, fn.maximum(out[at], x[images[box], channel, top + i, left + j]))

@@ -1,13 +1,16 @@
-"""A kernel's loops written out, for what a schedule cannot say: shuffles and peeled borders."""
+"""The loop builder, for what a TE schedule cannot say: shuffles, prefetches and peeled borders."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
+from functools import partial
 
 from ..._tvm import NO_ALIAS, Analyzer, Expr, PrimFunc, allocating, buffer, dtype_of, index, tir
-from ..specs.array import Array, Point, ravel, rounded
+from ..specs.array import Array, widened
+from .functions import rounded
+from .indexing import Point, ravel
 
 
 def flat_index(memory: tir.Buffer, position: Expr) -> tuple[Expr, ...]:
@@ -17,7 +20,7 @@ def flat_index(memory: tir.Buffer, position: Expr) -> tuple[Expr, ...]:
 
 @dataclass(frozen=True, eq=False)
 class Memory:
-    """An array in a buffer. Called with a stored index, it reads as a TE tensor does."""
+    """An array in a buffer. Called with a stored index, it reads an element."""
 
     array: Array
     buffer: tir.Buffer
@@ -33,7 +36,8 @@ class Memory:
         return self.buffer[flat_index(self.buffer, offset)]
 
     def read(self, point: Point) -> Expr:
-        return self.array.read(self, point)
+        """The element at `point`, to which the array broadcasts, in the `widened` dtype."""
+        return self(*point.index(self.array, broadcast=True)).astype(widened(self.array.dtype))
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,9 +56,11 @@ class Vector:
 
 
 class Code:
-    """Statements, in the order in which the methods are called."""
+    """Emits statements in the order in which its methods are called, and loops as `with` blocks."""
 
-    def __init__(self) -> None:
+    def __init__(self, scope: str = "") -> None:
+        self._scope = scope
+        """Of temporaries. A GPU keeps those of the scope "local" in registers."""
         self._arguments: list[tir.Buffer] = []
         self._scopes: list[tuple[list[tir.Buffer], list[tir.Stmt]]] = [([], [])]
         self._lane: tuple[int, Expr] | None = None
@@ -66,13 +72,18 @@ class Code:
     def arguments(self, arrays: Sequence[Array], name: str) -> list[Memory]:
         return [self.argument(array, f"{name}{i}") for i, array in enumerate(arrays)]
 
+    def scalar_argument(self, dtype: str, name: str) -> Expr:
+        self._arguments.append(tir.Var(name, dtype))
+        return self._arguments[-1]
+
     def function(self) -> PrimFunc:
-        return tir.PrimFunc(self._arguments, self._close()).with_attr(NO_ALIAS, True)
+        return tir.PrimFunc(self._arguments, self.close()).with_attr(NO_ALIAS, True)
 
     def emit(self, statement: tir.Stmt) -> None:
         self._scopes[-1][1].append(statement)
 
-    def _close(self) -> tir.Stmt:
+    def close(self) -> tir.Stmt:
+        """End the innermost block, and return its statements."""
         buffers, statements = self._scopes.pop()
         return allocating(buffers, tir.stmt_seq(*statements) if statements else tir.Evaluate(0))
 
@@ -80,12 +91,17 @@ class Code:
     def nested(self, wrap: Callable[[tir.Stmt], tir.Stmt]) -> Iterator[None]:
         self._scopes.append(([], []))
         yield
-        self.emit(wrap(self._close()))
+        self.emit(wrap(self.close()))
 
     def when(self, condition: Expr) -> AbstractContextManager[None]:
         return self.nested(
             lambda body: body if condition is True else tir.IfThenElse(condition, body, None)
         )
+
+    def otherwise(self) -> AbstractContextManager[None]:
+        """The other branch of the `when` that has just ended."""
+        branch = self.retract()
+        return self.nested(partial(tir.IfThenElse, branch.condition, branch.then_case))
 
     def when_all(self, conditions: Sequence[Expr]) -> AbstractContextManager[None]:
         return self.when(not conditions or tir.all(*conditions))
@@ -126,27 +142,27 @@ class Code:
             self._lane = None
 
     def allocate(self, new: tir.Buffer) -> tir.Buffer:
-        """It lives to the end of the enclosing statement, loops over lanes aside."""
+        """The buffer lives to the end of the enclosing statement, loops over lanes aside."""
         self._scopes[-2 if self._lane else -1][0].append(new)
         return new
 
     def local(self, lanes: int, dtype: str) -> Vector:
-        return Vector(self.allocate(self._local_buffer(lanes, dtype)), lanes)
-
-    def _local_buffer(self, size: int, dtype: str) -> tir.Buffer:
-        return buffer([index(size)], dtype, "t")
+        return Vector(self.allocate(buffer([index(lanes)], dtype, "t", self._scope)), lanes)
 
     def scratch(self, array: Array) -> Memory:
         return Memory(array, self.allocate(buffer([index(array.size)], array.dtype, "scratch")))
 
+    def assign(self, target: tir.Buffer, at: Sequence[Expr], value: Expr) -> None:
+        self.emit(tir.BufferStore(target, value, list(at)))
+
     def set(self, vector: Vector, lane: Expr, value: Expr) -> None:
-        self.emit(tir.BufferStore(vector.buffer, value, vector.index(lane)))
+        self.assign(vector.buffer, vector.index(lane), value)
 
     def write(self, memory: Memory, point: Point, value: Expr) -> None:
-        self.store(memory, memory.array.index(point), rounded(value, memory.array.dtype))
+        self.store(memory, point.index(memory.array), rounded(value, memory.array.dtype))
 
     def store(self, memory: Memory, at: Sequence[Expr], value: Expr) -> None:
-        self.emit(tir.BufferStore(memory.buffer, value, memory.index(at)))
+        self.assign(memory.buffer, memory.index(at), value)
 
     def number(self, value: Expr) -> Expr:
         """An index, computed here and once. TVM does not look into it, which saves it much time."""
@@ -166,7 +182,7 @@ class Code:
         return self.number(tir.min(total - number * size, index(size)))
 
     def hold(self, value: Expr) -> Expr:
-        """`value`, computed here and once."""
+        """`value`, computed here and once. TVM is slow to simplify an expression that repeats."""
         count, lane = self._lane or (1, 0)
         self.set(vector := self.local(count, dtype_of(value)), lane, value)
         return vector[lane]

@@ -12,6 +12,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from ..._tvm import Expr, dtype_of, tir
+from ..specs.array import widened
 
 _LN2_HIGH = 355 / 512
 """Near ln 2, and short enough for its product with any exponent to be exact."""
@@ -34,6 +35,11 @@ _LOG_ERFC_PAST_1 = _fit(lambda x: math.log(math.erfc(x + 1)), 0, 3, 8)
 def like(value: Expr, x: Expr) -> Expr:
     """`value` as an expression of `x`'s dtype."""
     return tir.const(value, dtype_of(x)) if isinstance(value, int | float) else value
+
+
+def rounded(value: Expr, dtype: str) -> Expr:
+    """`value` as `dtype`. Few CPUs convert between float16 and float64 in one step."""
+    return value.astype(widened(dtype_of(value))).astype(widened(dtype)).astype(dtype)
 
 
 def at_least(x: Expr, bound: Expr) -> Expr:

@@ -11,10 +11,13 @@ import math
 from collections.abc import Sequence
 
 from ..._tvm import Expr, index, tir
-from ..specs.array import Array, Point, channel_of, working_dtype
+from ..specs.array import Array, widened
+from ..specs.formula import Formula
 from ..specs.reductions import GlobalPool, InstanceNorm, InstanceNormGrad
 from . import functions as fn
 from .builder import Code, Memory
+from .formulas import Output, read_source
+from .indexing import Point, channel_of
 
 Exprs = Sequence[Expr]
 
@@ -23,9 +26,8 @@ class Sweep:
     """Making one declares the kernel's arguments. A `channel` is a point with two coordinates."""
 
     name: str
-    output: Array
     inputs: list[Memory]
-    result: Memory
+    output: Output
     count = 1
     """Sums."""
     streams = 1
@@ -40,7 +42,7 @@ class Sweep:
 
     def __init__(self, code: Code, array: Array) -> None:
         self.code, self.array = code, array
-        self.dtype = working_dtype(array.dtype)
+        self.dtype = widened(array.dtype)
         self.size = math.prod(array.shape[2:])
 
     def read(self, point: Point) -> list[Expr]:
@@ -85,21 +87,18 @@ class _GlobalPool(Sweep):
     def __init__(self, spec: GlobalPool, code: Code) -> None:
         super().__init__(code, spec.source.array)
         self.spec, self.name, self.kind = spec, spec.name, spec.kind
-        self.output = self.array.like(spec.shape, spec.epilogue.dtype)
         self.inputs = code.arguments(spec.source.formula.operands, "x")
-        self.extras = code.arguments(spec.epilogue.operands, "y")
-        self.result = code.argument(self.output, "output")
+        self.output = Output(code, spec.epilogue, self.array.like(spec.shape, spec.epilogue.dtype))
 
     def total_dtype(self, chunks: int) -> str:
         return self.dtype if chunks == 1 or self.kind == "max" else "float64"
 
     def read(self, point: Point) -> list[Expr]:
-        return [self.spec.source.read(self.inputs, point)]
+        return [read_source(self.spec.source, self.inputs, point)]
 
     def record(self, channel: Point, totals: Exprs) -> None:
-        point = Point((*channel.coordinates, *[0] * len(self.output.shape[2:])))
-        value = totals[0] if self.kind == "max" else self.averaged(totals[0])
-        self.code.write(self.result, point, self.spec.epilogue.evaluate(self.extras, point, value))
+        point = Point((*channel.coordinates, *[0] * len(self.spec.shape[2:])))
+        self.output.write(point, totals[0] if self.kind == "max" else self.averaged(totals[0]))
 
 
 def recentred(code: Code, sums: Exprs, count: Expr, shift: Expr) -> Exprs:
@@ -118,17 +117,15 @@ class Normalizing(Sweep):
     def __init__(self, spec: InstanceNorm, code: Code, in_place: bool = False) -> None:
         super().__init__(code, spec.source.array)
         self.spec, self.name, self.span = spec, spec.name, spec.span
-        self.output = self.array.like(spec.shape, spec.epilogue.dtype)
         inputs = [] if in_place else code.arguments(spec.source.formula.operands, "x")
         self.scale, self.bias = code.arguments([spec.scale, spec.bias], "affine")
-        self.extras = code.arguments(spec.epilogue.operands, "y")
-        self.result = code.argument(self.output, "output")
-        self.inputs = inputs or [self.result]
+        self.output = Output(code, spec.epilogue, self.array.like(spec.shape, spec.epilogue.dtype))
+        self.inputs = inputs or [self.output.memory]
         stats = [Array(spec.shape[:2], spec.stats_dtype)] * 2 if spec.stats_dtype else []
         self.stats, self.records = code.arguments(stats, "stats"), bool(stats)
 
     def read(self, point: Point) -> list[Expr]:
-        return [self.spec.source.read(self.inputs, point)]
+        return [read_source(self.spec.source, self.inputs, point)]
 
     def centre(self, channel: Point, cells: Exprs) -> list[Expr]:
         return [sum(cells[1:], cells[0]) * fn.like(1 / len(cells), cells[0])]
@@ -168,8 +165,7 @@ class Normalizing(Sweep):
 
     def write(self, point: Point, inputs: Exprs, coefficients: Exprs) -> None:
         mean, gain, shift = coefficients
-        value = self.spec.epilogue.evaluate(self.extras, point, (inputs[0] - mean) * gain + shift)
-        self.code.write(self.result, point, value)
+        self.output.write(point, (inputs[0] - mean) * gain + shift)
 
 
 class _InstanceNormGrad(Sweep):
@@ -182,11 +178,12 @@ class _InstanceNormGrad(Sweep):
 
     def __init__(self, spec: InstanceNormGrad, code: Code) -> None:
         super().__init__(code, spec.x)
-        self.name, self.output = spec.name, spec.x
+        self.name = spec.name
         given = code.arguments([spec.x, spec.scale, spec.dy, spec.mean, spec.inv_std], "x")
         x, self.scale, dy, self.mean, self.inv_std = given
         self.inputs = [x, dy]
-        self.result, *self.vectors = code.arguments([spec.x, spec.scale, spec.scale], "output")
+        self.output = Output(code, Formula.keeping(spec.x.dtype), spec.x)
+        self.vectors = code.arguments([spec.scale, spec.scale], "output")
         self.by_image = [code.scratch(Array(spec.x.shape[:2], "float64")) for _ in self.vectors]
 
     def read(self, point: Point) -> list[Expr]:
@@ -219,7 +216,7 @@ class _InstanceNormGrad(Sweep):
 
     def write(self, point: Point, inputs: Exprs, coefficients: Exprs) -> None:
         (x, dy), (mean, level, slope, gain) = inputs, coefficients
-        self.code.write(self.result, point, (dy - level - (x - mean) * slope) * gain)
+        self.output.write(point, (dy - level - (x - mean) * slope) * gain)
 
     def conclude(self, channel: Expr) -> None:
         for by_image, vector in zip(self.by_image, self.vectors, strict=True):

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import math
 
-from ..._tvm import Expr, PrimFunc, allocating, index, sealed, tir
+from ..._tvm import Expr, PrimFunc, index, sealed, tir
 from ..kernel import CPU_ONLY
-from .statements import loop, store, tensor, when
+from ..specs.array import Array
+from .builder import Code
 
 
 def suppression(images: int, classes: int, boxes: int, most: int) -> PrimFunc:
@@ -14,52 +15,43 @@ def suppression(images: int, classes: int, boxes: int, most: int) -> PrimFunc:
 
     Each row of the result is (image, class, box). A last row is the shape of those that are used.
     """
-    corners = tensor("corners", "float32", images, boxes, 4)
-    scores = tensor("scores", "float32", images, classes, boxes)
-    wanted = tensor("wanted", "int64")
-    most_overlap, least_score = tensor("overlap", "float32"), tensor("score", "float32")
-    out = tensor("selected", "int64", (last := images * classes * most) + 1, 3)
-    left, best = tensor("left", "float32", boxes), tensor("best", "int64", 1)
-    gone, count = tir.const(-math.inf, "float32"), out[last, 0]
+    code, last, gone = Code(), images * classes * most, tir.const(-math.inf, "float32")
+    corners = code.argument(Array((images, boxes, 4), "float32"), "corners")
+    scores = code.argument(Array((images, classes, boxes), "float32"), "scores")
+    settings = [Array((), dtype) for dtype in ("int64", "float32", "float32")]
+    wanted, most_overlap, least_score = (each() for each in code.arguments(settings, "setting"))
+    out = code.argument(Array((last + 1, 3), "int64"), "selected")
+    left, best, count = code.local(boxes, "float32"), code.local(1, "int64"), out(last, 0)
 
     def suppresses(image: Expr, i: Expr, j: Expr) -> Expr:
-        a, b = ([corners[image, box, k] for k in range(4)] for box in (i, j))
+        a, b = ([corners(image, box, k) for k in range(4)] for box in (i, j))
         height, width = (tir.min(a[k + 2], b[k + 2]) - tir.max(a[k], b[k]) for k in range(2))
         first, second = ((c[2] - c[0]) * (c[3] - c[1]) for c in (a, b))
         overlap = height * width / (first + second - height * width)
-        return tir.all(height > 0, width > 0, overlap > most_overlap[()])
+        return tir.all(height > 0, width > 0, overlap > most_overlap)
 
-    def one_class(image: Expr, kind: Expr) -> tir.Stmt:
-        def compete(i: Expr) -> tir.Stmt:
-            return when(left[i] > left[best[0]], store(best, [0], i))
+    def find_best() -> None:
+        code.set(best, 0, index(0))
+        with code.loop(boxes) as i, code.when(left[i] > left[best[0]]):
+            code.set(best, 0, i)
 
-        def enter(i: Expr) -> tir.Stmt:
-            score = scores[image, kind, i]
-            return store(left, [i], tir.Select(score > least_score[()], score, gone))
-
-        def drop(i: Expr) -> tir.Stmt:
-            return when(left[i] > gone, when(suppresses(image, best[0], i), store(left, [i], gone)))
-
-        def select(number: Expr) -> tir.Stmt:
-            return when(
-                tir.all(number < wanted[()], left[best[0]] > gone),
-                *(store(out, (count, k), x) for k, x in enumerate((image, kind, best[0]))),
-                store(out, (last, 0), count + 1),
-                store(left, [best[0]], gone),
-                loop(boxes, drop),
-                best_of_all(),
-            )
-
-        def best_of_all() -> tir.Stmt:
-            return tir.stmt_seq(store(best, [0], index(0)), loop(boxes, compete))
-
-        return tir.stmt_seq(loop(boxes, enter), best_of_all(), loop(most, select))
-
-    body = tir.stmt_seq(
-        store(out, (last, 0), index(0)),
-        store(out, (last, 1), index(3)),
-        loop(images, lambda image: loop(classes, lambda kind: one_class(image, kind))),
-    )
-    arguments = [corners, scores, wanted, most_overlap, least_score, out]
-    func = tir.PrimFunc(arguments, allocating([left, best], body))
-    return sealed(func).with_attr(CPU_ONLY, "NonMaxSuppression")
+    code.store(out, (last, 0), index(0))
+    code.store(out, (last, 1), index(3))
+    with code.loops(images, classes) as (image, kind):
+        with code.loop(boxes) as i:
+            score = scores(image, kind, i)
+            code.set(left, i, tir.Select(score > least_score, score, gone))
+        find_best()
+        with code.loop(most) as number, code.when(tir.all(number < wanted, left[best[0]] > gone)):
+            for k, x in enumerate((image, kind, best[0])):
+                code.store(out, (count, k), x)
+            code.store(out, (last, 0), count + 1)
+            code.set(left, best[0], gone)
+            with (
+                code.loop(boxes) as i,
+                code.when(left[i] > gone),
+                code.when(suppresses(image, best[0], i)),
+            ):
+                code.set(left, i, gone)
+            find_best()
+    return sealed(code.function()).with_attr(CPU_ONLY, "NonMaxSuppression")

@@ -11,7 +11,7 @@ from tvm import relax, te
 from ... import limits
 from ..._tvm import Expr, tir
 from ...fold.affine import along
-from ...kernels.specs.array import ravel
+from ...kernels.tir.indexing import ravel
 from ...relax.constants import to_relax
 from ...relax.values import cast, dtype
 from ..node import Dim, Node, dims_of, unless, whole

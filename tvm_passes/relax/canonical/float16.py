@@ -11,9 +11,9 @@ from collections.abc import Collection, Iterator
 import tvm
 from tvm import relax
 
-from ...kernels.specs.formula import OPERATORS
+from ...kernels.tir.formulas import OPERATORS
 from ..constants import to_relax
-from ..graph import Graph, functions, map_blocks, tidied
+from ..graph import Graph, function_pass, map_blocks
 from ..values import ADAPTIVE_POOLS, AVERAGE_POOLS, NARROW_FLOATS, RESHAPES, dtype
 
 _ARITHMETIC = (
@@ -35,15 +35,11 @@ _COMPARISONS = ("equal", "not_equal", "less", "less_equal", "greater", "greater_
 def widen_float16(roundings: Collection[relax.Var] = ()) -> tvm.transform.Pass:
     """`roundings` are casts to float16 that the model did not ask for, so a run may cross them."""
 
-    def transform(module: tvm.IRModule, _: tvm.transform.PassContext) -> tvm.IRModule:
-        changed = {
-            name: map_blocks(graph.function, _Runs(graph, roundings).rewrite)
-            for name, graph in functions(module)
-            if any(_is_narrow(x) for call in graph.calls.values() for x in (call, *call.args))
-        }
-        return tidied(module, changed)
+    def rewrite(graph: Graph, _: relax.BlockBuilder) -> relax.Function | None:
+        has_narrow = any(_is_narrow(x) for call in graph.calls.values() for x in (call, *call.args))
+        return map_blocks(graph.function, _Runs(graph, roundings).rewrite) if has_narrow else None
 
-    return tvm.transform.module_pass(transform, opt_level=0, name="tvm_passes.WidenFloat16")
+    return function_pass("WidenFloat16", rewrite)
 
 
 def _is_narrow(x: relax.Expr) -> bool:

@@ -13,9 +13,9 @@ from typing import Any
 import tvm
 from tvm import relax
 
-from ...kernels.specs.formula import OPERATORS
+from ...kernels.tir.formulas import OPERATORS
 from ..constants import to_relax
-from ..graph import Call, Graph, functions, map_blocks, tidied
+from ..graph import Call, Graph, function_pass, map_blocks, resized
 from ..values import RESHAPES, dtype, ints, plane_letters, shape, static_shape
 
 Twin = Callable[[relax.Expr], relax.Expr]
@@ -23,15 +23,11 @@ Twin = Callable[[relax.Expr], relax.Expr]
 
 
 def cancel_transposes() -> tvm.transform.Pass:
-    def transform(module: tvm.IRModule, _: tvm.transform.PassContext) -> tvm.IRModule:
-        changed = {
-            name: map_blocks(graph.function, _Twins(graph).rewrite)
-            for name, graph in functions(module)
-            if any(_order(graph, var) for var in graph.calls)
-        }
-        return tidied(module, changed)
+    def rewrite(graph: Graph, _: relax.BlockBuilder) -> relax.Function | None:
+        has_transposes = any(_order(graph, var) for var in graph.calls)
+        return map_blocks(graph.function, _Twins(graph).rewrite) if has_transposes else None
 
-    return tvm.transform.module_pass(transform, opt_level=0, name="tvm_passes.CancelTransposes")
+    return function_pass("CancelTransposes", rewrite)
 
 
 def _first(items: Sequence[Any]) -> list[Any]:
@@ -115,14 +111,9 @@ def _reshape(graph: Graph, call: Call, twin: Twin) -> relax.Expr | None:
 
 
 def _resize(graph: Graph, call: Call, twin: Twin) -> relax.Expr | None:
-    (x, size), a, plane = call.args, call.attrs, plane_letters(call.ty.ndim - 2)
-    if a.layout != f"N{plane}C":
-        return None
-    modes = a.method, a.coordinate_transformation_mode, a.rounding_method
-    numbers = a.cubic_alpha, a.cubic_exclude, a.extrapolation_value
-    roi = [edge.value for edge in a.roi]
-    resize = getattr(relax.op.image, call.name)
-    return resize(twin(x), size, roi, f"NC{plane}", *modes, *numbers, dtype(call))
+    letters = plane_letters(call.ty.ndim - 2)
+    is_last = call.attrs.layout == f"N{letters}C"
+    return resized(call, twin(call.args[0]), f"NC{letters}") if is_last else None
 
 
 _ELEMENTWISE = (
@@ -145,12 +136,9 @@ _RULES: dict[str, Callable[[Graph, Call, Twin], relax.Expr | None]] = {
 
 def _operands(graph: Graph, call: Call) -> list[relax.Expr]:
     """The arguments that a rule takes channels-first."""
-    if call.name == "concat":
-        parts = graph.values.get(call.args[0], call.args[0])
-        return list(parts.fields) if isinstance(parts, relax.Tuple) else []
     if call.name in _ELEMENTWISE:
         return [x for x in call.args if isinstance(x.ty, relax.TensorType)]
-    return [call.args[0]]
+    return graph.data_inputs(call)
 
 
 class _Twins:

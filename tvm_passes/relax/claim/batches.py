@@ -13,13 +13,12 @@ from itertools import groupby
 import tvm
 from tvm import relax
 
+from ...fusion.graph import Movement
 from ...kernels.cpu.machine import Machine
-from ..graph import Call, Graph, functions, map_blocks, tidied
-from ..lower import concat_views as parts
-from ..lower.memory_use import size_in_bytes
-from ..values import CONVS, RESHAPES, TRANSPOSED_CONVS, ints, is_static, shape
-from .elementwise import term
-from .operators import read_operator, read_remap
+from ..graph import Call, Graph, function_pass, map_blocks
+from ..lower import concat_views
+from ..values import CONVS, RESHAPES, TRANSPOSED_CONVS, ints, is_static, nbytes, shape
+from .operators import Reader
 
 _MOST_SLICES = 32
 """Each adds its calls to the program."""
@@ -37,22 +36,18 @@ _TOUCHED: dict[str, Callable[[Call], Sequence[int]]] = {
 
 
 def slice_batches(machine: Machine) -> tvm.transform.Pass:
-    def transform(module: tvm.IRModule, _: tvm.transform.PassContext) -> tvm.IRModule:
-        builder, changed = relax.BlockBuilder(module), {}
-        for name, graph in functions(module):
-            slicer = _Slicer(graph, builder, machine.l2_bytes)
-            function = map_blocks(graph.function, slicer.block)
-            if slicer.has_sliced:
-                changed[name] = function
-        return tidied(builder.get(), changed)
+    def rewrite(graph: Graph, builder: relax.BlockBuilder) -> relax.Function | None:
+        slicer = _Slicer(graph, builder, machine.l2_bytes)
+        function = map_blocks(graph.function, slicer.block)
+        return function if slicer.has_sliced else None
 
-    return tvm.transform.module_pass(transform, opt_level=0, name="tvm_passes.SliceBatches")
+    return function_pass("SliceBatches", rewrite)
 
 
 class _Slicer:
     def __init__(self, graph: Graph, builder: relax.BlockBuilder, cache_bytes: int) -> None:
         self.graph, self.builder, self.cache_bytes = graph, builder, cache_bytes
-        self.has_sliced = False
+        self.reader, self.has_sliced = Reader(graph), False
 
     def images(self, binding: relax.Binding) -> int:
         """The size of the batch, or 0 unless each image's result depends on that image alone."""
@@ -62,14 +57,15 @@ class _Slicer:
         call, inputs, count = graph.calls[var], graph.inputs[var], shape(var)[0]
         if count == 1 or not all(is_static(x) and shape(x)[:1] == (count,) for x in inputs):
             return 0
-        if term(graph, var) or call.name == "concat":
+        op = self.reader.operator(var)
+        if isinstance(op, tuple) or call.name == "concat":
             args = getattr(call.args[0], "fields", call.args)
             for x in (arg for arg in args if isinstance(arg.ty, relax.TensorType)):
                 if (x.ty.ndim == var.ty.ndim and shape(x)[0] == count) != isinstance(x, relax.Var):
                     return 0
         elif len(inputs) != 1 or any(isinstance(arg, relax.Var) for arg in call.args[1:]):
             return 0
-        if term(graph, var) or read_operator(graph, var) or read_remap(graph, var):
+        if op and not isinstance(op, Movement):
             return count
         touched = ints(_TOUCHED[call.name](call)) if call.name in _TOUCHED else (0,)
         return 0 if {0, -inputs[0].ty.ndim} & set(touched) else count
@@ -91,7 +87,7 @@ class _Slicer:
 
     def worth_slicing(self, run: list[relax.Var], count: int) -> int:
         """How many of `run`. They end with a kernel's epilogue, and not within it."""
-        graph, sizes = self.graph, [size_in_bytes(var) for var in run]
+        graph, sizes = self.graph, [nbytes(var) for var in run]
         if max(sizes) <= 2 * self.cache_bytes:
             return 0
         large = [
@@ -100,7 +96,7 @@ class _Slicer:
             if size > max(1, count / 8) * self.cache_bytes or graph.call(var, "concat")
         ]
         end = large[-1] + 1 if large else 0
-        while 0 < end < len(run) and term(graph, run[end]):
+        while 0 < end < len(run) and isinstance(self.reader.operator(run[end]), tuple):
             end += 1
         convs = sum(bool(graph.call(var, *CONVS, *TRANSPOSED_CONVS)) for var in run[:end])
         return end if convs > 1 else 0
@@ -113,14 +109,14 @@ class _Slicer:
         function = builder.add_func(self.outlined(run, inputs, outputs, size), "few_images")
         results = []
         for first in range(0, count, size):
-            args = [parts.stretch(builder, x, 0, range(first, first + size)) for x in inputs]
+            args = [concat_views.stretch(builder, x, 0, range(first, first + size)) for x in inputs]
             results.append(relax.DataflowVar("images", function.ty.ret))
             yield relax.VarBinding(results[-1], relax.Call(function, args))
         for i, var in enumerate(outputs):
             pieces = [relax.DataflowVar(var.name, function.ty.ret.fields[i]) for _ in results]
             for piece, result in zip(pieces, results, strict=True):
                 yield relax.VarBinding(piece, relax.TupleGetItem(result, i))
-            yield relax.VarBinding(var, parts.concat(builder, pieces, 0))
+            yield relax.VarBinding(var, concat_views.concat(builder, pieces, 0))
         self.has_sliced = True
 
     def outlined(

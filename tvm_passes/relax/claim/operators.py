@@ -1,30 +1,26 @@
-"""Which Relax calls have a kernel, and the spec of each."""
+"""Read Relax bindings into the fusion planner's nodes."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
 
-import numpy as np
+import tvm
 from tvm import relax
 
-from ...kernels.cpu import Spec
-from ...kernels.cpu.conv.transforms import needs_direct_sums
-from ...kernels.specs.array import Array
-from ...kernels.specs.conv import Conv
-from ...kernels.specs.dense import Dense
+from ...fusion import anchors
+from ...fusion.graph import Anchor, Movement, Node, Term, elementwise
+from ...kernels.specs.array import FLOATS, Array
 from ...kernels.specs.formula import Formula
-from ...kernels.specs.pool import adaptive_axes, is_global, pool_spec, sliding_axes
-from ...kernels.specs.reductions import GlobalPool, InstanceNorm
-from ...kernels.specs.source import Pad, Remap, Repeat, Source, Spread
+from ...kernels.specs.pool import adaptive_axes, pool_spec, sliding_axes
+from ...kernels.specs.reductions import GlobalPool
+from ...kernels.specs.source import Pad, Remap, Repeat, Source
 from ...kernels.specs.window import Window
-from ..constants import to_relax
+from ...kernels.tir.formulas import OPERATORS
 from ..graph import Call, Graph
 from ..values import (
     ADAPTIVE_POOLS,
     AVERAGE_POOLS,
     CONVS,
-    FLOATS,
     MAX_POOLS,
     PAD_MODES,
     TRANSPOSED_CONVS,
@@ -34,21 +30,71 @@ from ..values import (
     is_static,
     plane_letters,
     shape,
+    static_shape,
 )
+from .movements import MOVEMENTS, Write
 
 _KERNEL_PAD_MODES = {theirs: ours for ours, theirs in PAD_MODES.items()}
+_SPELLED: dict[str, Callable[..., Term]] = {
+    "astype": lambda _, x: ("cast", x),
+    "clip": lambda _, x, low, high: ("at_most", ("at_least", x, low), high),
+    "leakyrelu": lambda attrs, x: ("leaky_relu", x, float(attrs.alpha)),
+}
+"""The other keys of `OPERATORS` are Relax's own names."""
 
 
-@dataclass(frozen=True, eq=False)
-class Operator:
-    """A call that a kernel can compute from its first argument."""
+class Reader:
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        self.movements: dict[relax.Var, Write] = {}
+        self._nodes: dict[relax.Expr, Node] = {}
 
-    spec: Callable[[Source, Formula], Spec]
-    """Takes that argument, with its prologue, and the epilogue."""
-    weights: relax.Expr | np.ndarray | None = None
-    vectors: Sequence[relax.Expr] = field(default_factory=tuple)
-    """Arguments that the kernel takes as they are."""
-    reads_remaps: bool = False
+    def node(self, expr: relax.Expr) -> Node:
+        if expr not in self._nodes:
+            sizes = static_shape(expr.ty)
+            array = Array((), "") if sizes is None else Array(sizes, dtype(expr))
+            self._nodes[expr] = Node(expr, array, constant=self.graph.constant(expr))
+        return self._nodes[expr]
+
+    def read(self, binding: relax.Binding) -> Node:
+        node = self.node(var := binding.var)
+        node.op, node.escapes = self.operator(var), not isinstance(var, relax.DataflowVar)
+        is_in_order = isinstance(node.op, Anchor | Remap)
+        inputs = binding.value.args if is_in_order else relax.analysis.free_vars(binding.value)
+        node.inputs = [*map(self.node, inputs)]
+        return node
+
+    def operator(self, var: relax.Var) -> Anchor | Term | Remap | Movement | None:
+        call = self.graph.calls.get(var)
+        dtypes = (*FLOATS, "int8", "uint8") if call and call.name in MAX_POOLS else FLOATS
+        if not call or not is_static(var, dtypes):
+            return None
+        if call.name in _SPELLED or call.name in OPERATORS:
+            return self._term(call)
+        is_read = call.name in MOVEMENTS or call.name in _READERS
+        inputs = self.graph.data_inputs(call) if is_read else []
+        if not inputs or not all(is_static(x, dtypes) for x in inputs):
+            return None
+        if call.name in MOVEMENTS and (found := MOVEMENTS[call.name](call, inputs)):
+            cuts, self.movements[var] = found
+            return Movement([*map(self.node, inputs)], cuts)
+        reader = _READERS.get(call.name)
+        return reader(self, call, self.node(inputs[0]).array) if reader else None
+
+    def _term(self, call: Call) -> Term | None:
+        def operand(x: relax.Expr) -> Node | float:
+            if isinstance(x, tvm.tirx.IntImm | tvm.tirx.FloatImm):
+                return float(x.value)
+            values = self.node(x).constant
+            return float(values.item()) if values is not None and values.size == 1 else self.node(x)
+
+        args = [*map(operand, call.args)]
+        tensors = [x.origin for x in args if isinstance(x, Node)]
+        if not tensors or not all(map(is_static, tensors)):
+            return None
+        if call.name in _SPELLED:
+            return _SPELLED[call.name](call.attrs, *args)
+        return elementwise(call.name, *args)
 
 
 def _channels_first(call: Call, *attributes: str) -> bool:
@@ -63,131 +109,75 @@ def _window(call: Call, kernel: Sequence[int]) -> Window:
     return Window(tuple(kernel), *geometry, shape(call)[2:])
 
 
-def _plain_conv(call: Call, order: str) -> bool:
-    x, w = call.args
-    return (
-        _channels_first(call, "data_layout", "out_layout")
-        and call.attrs.kernel_layout == order + plane_letters(x.ty.ndim - 2)
-        and is_static(w, [dtype(x)])
-        and dtype(call) == dtype(x)
-    )
-
-
-def _conv(graph: Graph, call: Call) -> Operator | None:
-    if not _plain_conv(call, "OI"):
+def _conv(reader: Reader, call: Call, x: Array) -> Anchor | None:
+    w, is_transposed = reader.node(call.args[1]), call.name in TRANSPOSED_CONVS
+    order = ("IO" if is_transposed else "OI") + plane_letters(len(x.shape) - 2)
+    if not _channels_first(call, "data_layout", "out_layout") or call.attrs.kernel_layout != order:
         return None
-    w, groups = call.args[1], int(call.attrs.groups)
-    known, window = graph.constant(w), _window(call, shape(w)[2:])
-    traits = known is not None, known is not None and needs_direct_sums(known)
-    return Operator(
-        lambda x, epilogue: Conv(x, shape(call)[1], groups, window, epilogue, *traits),
-        w if known is None else known,
-        reads_remaps=True,
-    )
-
-
-def _transposed_conv(graph: Graph, call: Call) -> Operator | None:
-    """An ordinary convolution, with mirrored weights, of the input with zeros between its cells."""
-    if not _plain_conv(call, "IO") or (w := graph.constant(call.args[1])) is None:
+    if not is_static(w.origin, [x.dtype]) or dtype(call) != x.dtype:
         return None
-    groups, kernel, given = int(call.attrs.groups), w.shape[2:], _window(call, w.shape[2:])
-    w = w.reshape(groups, -1, *w.shape[1:]).swapaxes(1, 2).reshape(shape(call)[1], -1, *kernel)
-    ones, zeros = (1,) * len(kernel), (0,) * len(kernel)
-    before = tuple(
-        span - 1 - pad for span, pad in zip(given.reach(ones), given.before, strict=True)
-    )
-    window = Window(kernel, ones, given.dilations, before, zeros, given.output)
-
-    def spec(x: Source, epilogue: Formula) -> Conv:
-        x = x if given.strides == ones else x.then(Spread(given.strides))
-        return Conv(x, shape(call)[1], groups, window, epilogue, direct_sums=needs_direct_sums(w))
-
-    return Operator(spec, np.flip(w, tuple(range(2, w.ndim))), reads_remaps=True)
+    geometry = int(call.attrs.groups), _window(call, w.array.shape[2:])
+    if not is_transposed:
+        return anchors.conv(x, w, *geometry)
+    return None if w.constant is None else anchors.transposed_conv(x, w.constant, *geometry)
 
 
-def _dense(graph: Graph, call: Call) -> Operator | None:
-    x, w = call.args
-    if not is_static(w, [dtype(x)]) or w.ty.ndim != 2 or dtype(call) != dtype(x):
-        return None
-    known = graph.constant(w)
-    return Operator(
-        lambda x, epilogue: Dense(x, shape(w)[1], epilogue, known is not None),
-        w if known is None else known,
-    )
+def _dense(reader: Reader, call: Call, x: Array) -> Anchor | None:
+    w = call.args[1]
+    is_matrix = is_static(w, [x.dtype]) and w.ty.ndim == 2 and dtype(call) == x.dtype
+    return anchors.dense(x, reader.node(w)) if is_matrix else None
 
 
-def _pool(graph: Graph, call: Call) -> Operator | None:
+def _pool(_: Reader, call: Call, x: Array) -> Anchor | None:
     if not _channels_first(call, "layout", "out_layout"):
         return None
-    kind, plane = "max" if call.name in MAX_POOLS else "average", shape(call.args[0])[2:]
     if call.name in ADAPTIVE_POOLS:
-        axes = adaptive_axes(plane, shape(call)[2:])
+        axes = adaptive_axes(x.shape[2:], shape(call)[2:])
     else:
-        axes = sliding_axes(plane, _window(call, ints(call.attrs.pool_size)))
+        axes = sliding_axes(x.shape[2:], _window(call, ints(call.attrs.pool_size)))
     count_pads = bool(getattr(call.attrs, "count_include_pad", False))
-    return Operator(
-        lambda x, epilogue: pool_spec(x, kind, axes, epilogue, count_pads),
-        reads_remaps=not is_global(axes),
-    )
+    return Anchor(pool_spec(x, "max" if call.name in MAX_POOLS else "average", axes, count_pads))
 
 
-def _global_pool(graph: Graph, call: Call) -> Operator | None:
+def _global_pool(_: Reader, call: Call, x: Array) -> Anchor | None:
     if not is_plane(call.attrs.axis, call.args[0]):
         return None
     kind, keepdims = "max" if call.name == "max" else "average", bool(call.attrs.keepdims)
-    return Operator(lambda x, epilogue: GlobalPool(x, kind, keepdims, epilogue))
+    return Anchor(GlobalPool(Source.of(x), kind, keepdims, Formula.keeping(x.dtype)))
 
 
-def _norm(graph: Graph, call: Call) -> Operator | None:
-    (x, *vectors), a = call.args, call.attrs
-    if not is_plane(a.axes, x) or a.channel_axis % x.ty.ndim != 1:
+def _norm(reader: Reader, call: Call, x: Array) -> Anchor | None:
+    (data, gamma, beta), a = call.args, call.attrs
+    if not is_plane(a.axes, data) or a.channel_axis % len(x.shape) != 1:
         return None
-    for i, (given, neutral) in enumerate([(a.scale, 1), (a.center, 0)]):
-        if not given:
-            vectors[i] = to_relax(np.full(shape(x)[1], neutral, dtype(x)))
-    if not all(is_static(vector) for vector in vectors):
+    scale, bias = reader.node(gamma) if a.scale else None, reader.node(beta) if a.center else None
+    if not all(is_static(vector.origin) for vector in (scale, bias) if vector):
         return None
-    scale, bias = (Array(shape(vector), dtype(vector)) for vector in vectors)
-    span = shape(x)[1] // a.num_groups if call.name == "group_norm" else 1
-    return Operator(
-        lambda x, epilogue: InstanceNorm(x, scale, bias, float(a.epsilon), epilogue, span),
-        vectors=vectors,
-    )
+    span = x.shape[1] // a.num_groups if call.name == "group_norm" else 1
+    return anchors.norm(x, scale, bias, float(a.epsilon), span)
 
 
-READERS: dict[str, Callable[[Graph, Call], Operator | None]] = {
-    **dict.fromkeys(CONVS, _conv),
-    **dict.fromkeys(TRANSPOSED_CONVS, _transposed_conv),
+def _repeat(_: Reader, call: Call, x: Array) -> Repeat | None:
+    if (rank := len(x.shape)) < 3 or call.ty.ndim != rank or (axis := call.attrs.axis % rank) < 2:
+        return None
+    return Repeat(tuple(int(call.attrs.repeats) if a == axis else 1 for a in range(2, rank)))
+
+
+def _pad(_: Reader, call: Call, x: Array) -> Pad | None:
+    a, widths = call.attrs, ints(call.attrs.pad_width)
+    if len(x.shape) < 3 or any(widths[:4]):
+        return None
+    edges = tuple(zip(widths[4::2], widths[5::2], strict=True))
+    return Pad(edges, _KERNEL_PAD_MODES[str(a.pad_mode)], float(a.pad_value))
+
+
+_READERS: dict[str, Callable[[Reader, Call, Array], Anchor | Remap | None]] = {
+    **dict.fromkeys(CONVS + TRANSPOSED_CONVS, _conv),
     **dict.fromkeys(MAX_POOLS + AVERAGE_POOLS + ADAPTIVE_POOLS, _pool),
+    **dict.fromkeys(("mean", "max"), _global_pool),
+    **dict.fromkeys(("instance_norm", "group_norm"), _norm),
     "matmul": _dense,
-    "mean": _global_pool,
-    "max": _global_pool,
-    "instance_norm": _norm,
-    "group_norm": _norm,
+    "pad": _pad,
+    "repeat": _repeat,
 }
-
-
-def read_operator(graph: Graph, var: relax.Var) -> Operator | None:
-    if not (call := graph.call(var, *READERS)):
-        return None
-    name = call.name
-    dtypes = (*FLOATS, "int8", "uint8") if name in MAX_POOLS else FLOATS
-    if not is_static(var, dtypes) or not is_static(call.args[0], dtypes):
-        return None
-    return READERS[name](graph, call)
-
-
-def read_remap(graph: Graph, var: relax.Var) -> Remap | None:
-    """The pad or upsampling of the plane that `var` is."""
-    call = graph.call(var, "pad", "repeat")
-    if not call or not is_static(var) or not is_static(call.args[0]) or var.ty.ndim < 3:
-        return None
-    if call.name == "repeat":
-        axis = int(call.attrs.axis) % var.ty.ndim
-        factors = tuple(int(call.attrs.repeats) if a == axis else 1 for a in range(2, var.ty.ndim))
-        return Repeat(factors) if axis >= 2 else None
-    widths = ints(call.attrs.pad_width)
-    if any(widths[:4]):
-        return None
-    pairs = tuple(zip(widths[4::2], widths[5::2], strict=True))
-    return Pad(pairs, _KERNEL_PAD_MODES[str(call.attrs.pad_mode)], float(call.attrs.pad_value))
+"""Each takes a call and its first argument, and returns None if no kernel can compute it."""

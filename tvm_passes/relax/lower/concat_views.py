@@ -14,9 +14,9 @@ import tvm
 from tvm import relax, topi
 
 from ...arena import ALIGNMENT
-from ..graph import own_functions
-from ..values import dtype, shape
-from .memory_use import Lowered, size_in_bytes
+from ..graph import module_pass, own_functions
+from ..values import dtype, nbytes, shape
+from .memory_use import Lowered
 
 _JOINS = "tvm_passes.joins"
 _STARTS_AT = "tvm_passes.starts_at"
@@ -34,18 +34,18 @@ def stretch(builder: relax.BlockBuilder, x: relax.Expr, axis: int, cells: range)
     bounds = [cells.start], [cells.stop], [cells.step]
     if math.prod(shape(x)[:axis]) > 1 or cells.step > 1:
         return relax.op.strided_slice(x, [axis], *bounds)
-    marks = {**_OPAQUE, _STARTS_AT: size_in_bytes(x) // shape(x)[axis] * cells.start}
+    marks = {**_OPAQUE, _STARTS_AT: nbytes(x) // shape(x)[axis] * cells.start}
     return builder.call_te(topi.strided_slice, x, *bounds, [axis], primfunc_attrs=marks)
 
 
 def share_memory() -> tvm.transform.Pass:
-    def transform(module: tvm.IRModule, _: tvm.transform.PassContext) -> tvm.IRModule:
+    def transform(module: tvm.IRModule) -> tvm.IRModule:
         module = module.clone()
         for name, function in own_functions(module):
             module[name] = _Sharing(Lowered(function, module)).function()
         return relax.transform.Normalize()(module)
 
-    return tvm.transform.module_pass(transform, opt_level=0, name="tvm_passes.ShareMemory")
+    return module_pass("ShareMemory", transform)
 
 
 class _Sharing:
@@ -67,13 +67,13 @@ class _Sharing:
     def join(self, parts: Sequence[relax.Var], whole: relax.Var) -> bool:
         """A part that already lies in another tensor brings all of that one with it."""
         moves: dict[relax.Var, int] = {}
-        starts = accumulate(map(size_in_bytes, parts), initial=0)
+        starts = accumulate(map(nbytes, parts), initial=0)
         for part, start in zip(parts, starts, strict=False):
             root, offset = self.root(part)
             if not self.can_move(root) or moves.setdefault(root, start - offset) != start - offset:
                 return False
-        spans = sorted((start, start + size_in_bytes(root)) for root, start in moves.items())
-        spans = [(0, 0), *spans, (size_in_bytes(whole),) * 2]
+        spans = sorted((start, start + nbytes(root)) for root, start in moves.items())
+        spans = [(0, 0), *spans, (nbytes(whole),) * 2]
         if any(end > start for (_, end), (start, _) in pairwise(spans)):
             return False
         if any(start % ALIGNMENT for start in moves.values()):

@@ -11,12 +11,12 @@ from tvm import relax
 from ..._tvm import PrimFunc, contains, keeping_errors, map_nodes, tir
 from ...errors import Error
 from ...kernels import registry
-from ...kernels.backends import Backend, Cpu
+from ...kernels.backends import Backend
+from ...kernels.cuda.gpu import Gpu
 from ...kernels.kernel import CPU_ONLY
 from ...kernels.te import calls
-from ...kernels.tir.recurrent import Recurrent
 from ..constants import to_relax
-from ..graph import Graph, own_functions, rule_pass, tidied, with_defaults
+from ..graph import Graph, module_pass, own_functions, rule_pass, tidied, with_defaults
 
 KERNEL = "tvm_passes.kernel"
 """An attribute of a plain function: the key of the spec of a kernel that computes the same."""
@@ -58,12 +58,12 @@ def _with_vectors(graph: Graph, var: relax.Var) -> relax.Expr | None:
 def fuse_ops() -> tvm.transform.Pass:
     """TVM's default of 256 operators to a fusion makes expressions too deep to rewrite."""
 
-    def transform(module: tvm.IRModule, _: object) -> tvm.IRModule:
+    def transform(module: tvm.IRModule) -> tvm.IRModule:
         module = _apart_at_new_sizes(module)
         with with_defaults({"relax.FuseOps.max_depth": 32}):
             return relax.transform.FuseOps(fuse_opt_level=1)(module)
 
-    return tvm.transform.module_pass(transform, opt_level=0, name="tvm_passes.FuseOps")
+    return module_pass("FuseOps", transform)
 
 
 def _apart_at_new_sizes(module: tvm.IRModule) -> tvm.IRModule:
@@ -92,11 +92,9 @@ def _apart_at_new_sizes(module: tvm.IRModule) -> tvm.IRModule:
 def schedule_rest(backend: Backend) -> tvm.transform.Pass:
     @keeping_errors()
     def transform(func: tvm.tirx.PrimFunc, *_: object) -> tvm.tirx.PrimFunc:
-        if (what := func.attrs.get(CPU_ONLY)) and not isinstance(backend, Cpu):
+        if (what := func.attrs.get(CPU_ONLY)) and isinstance(backend.device, Gpu):
             raise Error(f"{what} runs only on a CPU")
-        if isinstance(spec := registry.spec_of(func.attrs.get(KERNEL)), Recurrent):
-            return backend.recurrence(spec)
-        if spec:
+        if spec := registry.spec_of(func.attrs.get(KERNEL)):
             return calls.in_place_of(func, backend.kernel(spec).func)
         return func if func.attrs.get("tirx.is_scheduled") else backend.fallback(_anonymous(func))
 

@@ -8,12 +8,11 @@ import tvm
 from tvm import relax
 
 from ..._tvm import operator, tir
+from ..._tvm.relax import read_on_host, to_first_gpu
 from ...kernels.guard import MESSAGE, guard
-from ..graph import map_blocks, own_functions, tidied
+from ..graph import map_blocks, module_pass, own_functions, tidied
 from ..values import dtype
 
-_FIRST_GPU = 2, 0
-"""As DLPack numbers it."""
 _MADE_ON_HOST = ("nonzero", "shape_to_tensor", "unique")
 
 
@@ -21,13 +20,13 @@ def _on_gpu(x: relax.Expr) -> relax.Expr:
     if isinstance(x.ty, tvm.ir.TupleType):
         normalized = relax.BlockBuilder().normalize
         return relax.Tuple([_on_gpu(normalized(x[i])) for i in range(len(x.ty.fields))])
-    return relax.call_pure_packed("vm.builtin.to_device", x, *_FIRST_GPU, ty_args=x.ty)
+    return to_first_gpu(x)
 
 
 def share_with_host() -> tvm.transform.Pass:
     """A guard's verdict is copied to the host, which waits for it, and the host's results back."""
 
-    def transform(module: tvm.IRModule, _: tvm.transform.PassContext) -> tvm.IRModule:
+    def transform(module: tvm.IRModule) -> tvm.IRModule:
         builder = relax.BlockBuilder(module)
 
         def rewrite(block: relax.BindingBlock) -> Iterator[relax.Binding]:
@@ -37,10 +36,7 @@ def share_with_host() -> tvm.transform.Pass:
                 if message:
                     vector = relax.op.reshape(relax.op.astype(call.args[1][0], "int64"), [1])
                     ty = relax.ShapeType([faults := tir.Var("faults", "int64")])
-                    copied = relax.call_pure_packed(
-                        "vm.builtin.tensor_to_shape", vector, ty_args=relax.ShapeType(ndim=1)
-                    )
-                    yield relax.MatchCast(relax.Var("verdict", ty), copied, ty)
+                    yield relax.MatchCast(relax.Var("verdict", ty), read_on_host(vector), ty)
                     kernel = guard(dtype(binding.var), str(message), on_gpu=True)
                     name = builder.add_func(kernel, "tvm_passes_guard")
                     binding = relax.VarBinding(
@@ -54,4 +50,4 @@ def share_with_host() -> tvm.transform.Pass:
         changed = {name: map_blocks(function, rewrite) for name, function in own_functions(module)}
         return tidied(builder.get(), changed)
 
-    return tvm.transform.module_pass(transform, opt_level=0, name="tvm_passes.ShareWithHost")
+    return module_pass("ShareWithHost", transform)

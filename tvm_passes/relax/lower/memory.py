@@ -7,13 +7,13 @@ from tvm import relax
 
 from ... import arena
 from ..._tvm import PrimFunc, tir
-from ..graph import own_functions
-from ..values import dtype, static_shape
-from .memory_use import Lowered, size_in_bytes, view_offset
+from ..graph import module_pass, own_functions
+from ..values import dtype, nbytes, static_shape
+from .memory_use import Lowered, view_offset
 
 
 def plan_memory() -> tvm.transform.Pass:
-    def transform(module: tvm.IRModule, _: tvm.transform.PassContext) -> tvm.IRModule:
+    def transform(module: tvm.IRModule) -> tvm.IRModule:
         planned = module.clone()
         kernels: dict[tvm.ir.GlobalVar, PrimFunc] = {}
         for name, function in own_functions(module):
@@ -25,12 +25,12 @@ def plan_memory() -> tvm.transform.Pass:
             planned[name] = _at_any_offset(kernel)
         return relax.transform.Normalize()(planned)
 
-    return tvm.transform.module_pass(transform, opt_level=0, name="tvm_passes.PlanMemory")
+    return module_pass("PlanMemory", transform)
 
 
 def _in_arena(lowered: Lowered) -> relax.Function:
     inner = (var for var in lowered.allocations if var not in lowered.exposed)
-    blocks = {var: arena.Block(size_in_bytes(var)) for var in inner}
+    blocks = {var: arena.Block(nbytes(var)) for var in inner}
     calls = (b.value for b in lowered.bindings if lowered.kernel(b.value) is not None)
     owners = (map(lowered.owners.get, call.args) for call in calls)
     offsets = arena.place(arena.lifetimes([blocks[x] for x in xs if x in blocks] for xs in owners))

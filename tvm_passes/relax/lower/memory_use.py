@@ -2,19 +2,13 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 
 import tvm
 from tvm import relax
 
 from ..._tvm import PrimFunc, calls_runtime, operator, tir
-from ..values import dtype, shape, static_shape
-
-
-def size_in_bytes(tensor: relax.Expr) -> int:
-    kind = tvm.DataType(dtype(tensor))
-    return math.prod(shape(tensor)) * -(-kind.bits * kind.lanes // 8)
+from ..values import static_shape
 
 
 def view_offset(value: relax.Expr) -> int | None:

@@ -6,8 +6,10 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
 
 from ...._tvm import Expr
-from ...specs.array import Shape, ceil_div, tile_start
-from ..builder import VectorCode, power_of_two
+from ....sizes import ceil_div, power_of_two
+from ...specs.array import Shape
+from ...tir.indexing import tile_start
+from ..builder import VectorCode
 from ..machine import Machine
 
 

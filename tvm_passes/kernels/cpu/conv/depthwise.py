@@ -11,16 +11,20 @@ from collections.abc import Sequence
 from functools import partial
 
 from ...._tvm import Expr, index, tir
+from ....sizes import ceil_div
 from ...kernel import Kernel
 from ...packing import Packing
-from ...specs.array import Array, Lane, Point, Shape, ceil_div, clamped, product_dtype, tile_start
+from ...specs.array import Array, Shape
 from ...specs.conv import Conv
 from ...tir.builder import Memory, Vector
+from ...tir.formulas import Output
+from ...tir.indexing import Lane, Point, clamped, tile_start
 from ..builder import VectorCode
 from ..machine import Machine
 from ..microkernel import Sums, Tile
 from ..tasks import keeps_cores_busy
 from .cache_tiles import boxes, corner_of, grid_of, shared_cycles
+from .direct_plan import Plan
 from .regions import Region, staged
 
 _RUN = 8
@@ -37,9 +41,11 @@ class Depthwise:
 
     def __init__(self, conv: Conv, machine: Machine) -> None:
         self.conv, self.window, self.plane = conv, conv.window, conv.window.output
-        self.lanes = conv.source.block if conv.source.block > 1 else machine.lanes(conv.dtype)
+        instruction = machine.instruction(conv.types)
+        self.lanes = conv.source.block if conv.source.block > 1 else instruction.lanes
         self.output = Array(conv.shape, conv.epilogue.dtype, self.lanes)
         self.run = ceil_div(self.plane[-1], ceil_div(self.plane[-1], _RUN))
+        self.tile = Tile(self.run, 1, self.lanes, instruction)
         self.stays_in_block = conv.channels == conv.source.shape[1] and self.lanes % conv.depth == 0
         """Whether a block of outputs reads only the same block of the input."""
 
@@ -48,7 +54,8 @@ class Depthwise:
         """`[O, I, *taps]` as `[block, I, *taps, lane]`."""
         conv, blocks = self.conv, self.output.blocks
         split = (blocks, self.lanes, conv.depth, *self.window.kernel)
-        return Packing(blocks * self.lanes, split, (0, *range(2, len(split)), 1), conv.dtype)
+        order = (0, *range(2, len(split)), 1)
+        return Packing(blocks * self.lanes, split, order, conv.types.stored_weights)
 
     def reach(self, box: Shape) -> Shape:
         """Enough cells of the input for any such box."""
@@ -65,7 +72,7 @@ class Depthwise:
 
     def box_cycles(self, box: Shape) -> float:
         runs = math.prod(box[:-1]) * ceil_div(box[-1], self.run)
-        return runs * Tile(self.run, 1, self.lanes).cycles(self.conv.depth * self.window.taps)
+        return runs * self.tile.cycles(self.conv.depth * self.window.taps)
 
     def input_channel(self, block: Expr, k: Expr, lane: Expr) -> Expr:
         """The `k`th that an output channel reads."""
@@ -97,8 +104,7 @@ class Loops:
     def __init__(self, code: VectorCode, depthwise: Depthwise, box: Shape) -> None:
         self.code, self.depthwise, self.conv, self.box = code, depthwise, depthwise.conv, box
         self.weights = code.argument(depthwise.packing.array, "filters")
-        self.extras = code.arguments(self.conv.epilogue.operands, "z")
-        self.result = code.argument(depthwise.output, "output")
+        self.output = Output(code, self.conv.epilogue, depthwise.output)
 
     def _read(self, x: Region, image: Expr, block: Expr, cell: Sequence[Expr], k: Expr) -> Vector:
         """For each lane, channel `k` of its group. If that is in the same block, by a shuffle."""
@@ -152,8 +158,7 @@ class Loops:
     ) -> None:
         code, depthwise, conv = self.code, self.depthwise, self.conv
         lanes, (*rows, columns) = depthwise.lanes, conv.window.kernel
-        dtype = product_dtype(conv.dtype, conv.depth * conv.window.taps)
-        sums = Sums(code, Tile(depthwise.run, 1, lanes), dtype)
+        sums = Sums(code, depthwise.tile)
         each_tap = code.unrolled if columns <= _UNROLLED_TAPS else code.loop
 
         def add(k: Expr) -> None:
@@ -176,14 +181,11 @@ class Loops:
                     with code.loop(conv.depth) as k:
                         add(k)
         with sums.rows(conv.epilogue) as i:
-            code.fetch_ahead(
-                [self.result], Point((image, Lane(block, index(0), lanes), *row, start + i)), True
-            )
+            first = Point((image, Lane(block, index(0), lanes), *row, start + i))
+            code.fetch_ahead([self.output.memory], first, to_write=True)
             with code.lanes(lanes) as v:
                 point = Point((image, Lane(block, v, lanes), *row, start + i))
-                code.write(
-                    self.result, point, conv.epilogue.evaluate(self.extras, point, sums(i, 0, v))
-                )
+                self.output.write(point, sums(i, 0, v))
 
 
 def kernel(conv: Conv, machine: Machine) -> Kernel:
@@ -195,7 +197,7 @@ def kernel(conv: Conv, machine: Machine) -> Kernel:
 
     def band(box: Shape) -> Array:
         blocks = 1 if depthwise.stays_in_block else conv.depth
-        return Array((1, blocks * lanes, *depthwise.reach(box)), conv.dtype, lanes)
+        return Array((1, blocks * lanes, *depthwise.reach(box)), conv.types.input, lanes)
 
     def cycles(box: Shape) -> float:
         task = depthwise.box_cycles(box) + math.prod(depthwise.reach(box))
@@ -215,12 +217,13 @@ def kernel(conv: Conv, machine: Machine) -> Kernel:
         stage = partial(staged, code, conv.source, operands, band(box))
         if not depthwise.stays_in_block:
             x = stage((image, 0, *origin), partial(depthwise.input_channel, block))
-        elif conv.source.stored and conv.source.block == lanes:
+        elif conv.source.is_stored_as(conv.types.input) and conv.source.block == lanes:
             x = Region(operands[0])
         else:
             x = stage((image, block, *origin))
         loops.compute(x, image, block, corner)
-    return code.kernel("depthwise", depthwise.output, depthwise.packing)
+    plan = Plan(depthwise.tile, box, 1, cycles(box))
+    return code.kernel("depthwise", depthwise.output, depthwise.packing, **vars(plan))
 
 
 def in_blocks(conv: Conv, machine: Machine) -> Kernel | None:

@@ -13,10 +13,13 @@ from functools import partial
 from operator import add
 
 from ...._tvm import Expr, index, tir
+from ....sizes import ceil_div
 from ...kernel import Kernel
-from ...specs.array import Lane, Point, Shape, ceil_div, product_dtype, ravel, tile_start, unravel
+from ...specs.array import Shape
 from ...specs.conv import Conv
 from ...tir.builder import Vector
+from ...tir.formulas import evaluate
+from ...tir.indexing import Lane, Point, ravel, tile_start, unravel
 from ..builder import VectorCode
 from ..machine import Machine
 from ..microkernel import Stream, Sums, Tile, accumulate, hidden, next_panel
@@ -59,7 +62,7 @@ class Loops:
     def input(self, image: Expr, corner: Sequence[Expr]) -> Region:
         """What the box at `corner` reads."""
         direct = self.direct
-        if direct.source.stored:
+        if direct.source.is_stored_as(self.conv.types.input):
             return Region(self.operands[0])
         origin = (image, 0, *direct.window.cell(corner, self.zeros))
         return staged(self.code, direct.source, self.operands, direct.band(self.box), origin)
@@ -121,11 +124,13 @@ class Loops:
     def _sums(self, x: Region, y: Region, place: _Place) -> Sums:
         code, direct, conv, tile = self.code, self.direct, self.conv, self.tile
         window, is_narrow = self._windows(x, place), isinstance(direct, Narrow)
+        terms = tile.instruction.terms
 
-        def factors(step: Sequence[Expr], i: Expr, j: int, lane: Expr) -> tuple[Expr, Expr]:
+        def factors(step: Sequence[Expr], i: Expr, j: int, v: Expr, t: Expr) -> tuple[Expr, Expr]:
             run, *tap, k = step
-            k, last = (lane, (j, lane)) if is_narrow else (k, (k, j * tile.lanes + lane))
-            value = x.memory.at(window(i) + self._within(x, place, run, tap, k))
+            channel = v if is_narrow else k * terms + t
+            last = (j, v) if is_narrow else (k, (j * tile.lanes + v) * terms + t)
+            value = x.memory.at(window(i) + self._within(x, place, run, tap, channel))
             return value, self.weights(place.channels, *place.phase, run, *tap, *last)
 
         def next_pixels(at: Sequence[Expr]) -> None:
@@ -137,11 +142,10 @@ class Loops:
         tiles = self.weights.array.shape[: 1 + len(place.phase)]
         panel = ravel((place.channels, *place.phase), tiles), math.prod(tiles)
         streams = next_panel(self.weights, *panel, place.number, math.prod(self.pixel_tiles))
-        run = 1 if is_narrow else direct.run
+        run = 1 if is_narrow else direct.run // terms
         steps = (conv.depth // direct.run, *direct.phases.taps(place.phase), run)
-        dtype = product_dtype(conv.dtype, conv.depth * conv.window.taps)
         streams += self._epilogue_streams(y, place)
-        return accumulate(code, tile, dtype, steps, factors, streams, next_pixels)
+        return accumulate(code, tile, steps, factors, streams, next_pixels)
 
     def _epilogue_streams(self, y: Region, place: _Place) -> Iterator[Stream]:
         tile, output = self.tile, self.direct.output
@@ -166,7 +170,7 @@ class Loops:
         code, direct, tile, epilogue = self.code, self.direct, self.tile, self.conv.epilogue
 
         def write(point: Point, value: Expr) -> None:
-            y.write(code, point, epilogue.evaluate(self.extras, point, value))
+            y.write(code, point, evaluate(epilogue, self.extras, point, value))
 
         blocks = direct.output.blocks
         for j in range(tile.vectors):
@@ -194,7 +198,8 @@ class Loops:
 
 
 def kernel(conv: Conv, machine: Machine) -> Kernel | None:
-    if Direct(conv, machine).output.block < min(MIN_LANES, machine.lanes(conv.dtype)):
+    direct = Direct(conv, machine)
+    if direct.output.block < min(MIN_LANES, direct.instruction.lanes):
         return None
     code, direct = VectorCode(machine), best(conv, machine)
     plan, tiles = direct.plan, direct.channel_tiles(direct.plan.tile)
@@ -206,4 +211,4 @@ def kernel(conv: Conv, machine: Machine) -> Kernel | None:
         x = loops.input(image, corner)
         with code.loop(code.share(tiles, plan.part, part)) as c:
             loops.compute(x, y, image, corner, part * plan.part + c)
-    return code.kernel("conv", direct.output, loops.packing)
+    return code.kernel("conv", direct.output, loops.packing, **vars(plan))

@@ -11,8 +11,9 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
+from ....sizes import ceil_div
 from ...packing import Packing
-from ...specs.array import Array, Shape, ceil_div
+from ...specs.array import Array, Shape
 from ...specs.conv import Conv
 from ...specs.window import Window
 from ..machine import Machine
@@ -52,11 +53,14 @@ class Direct:
         self.plane, self.block = self.window.output, self.source.block
         self.run = math.gcd(conv.depth, self.block)
         """Channels of one block, which the innermost loop takes."""
+        # Only constant weights can be packed with a lane's terms side by side.
+        takes_terms = conv.constant_weights and not isinstance(self, Narrow)
+        self.instruction = machine.instruction(conv.types, self.run if takes_terms else 1)
 
     @cached_property
     def output(self) -> Array:
         """A vector holds channels of one group only, and is no wider than they need."""
-        conv, most = self.conv, self.machine.lanes(self.conv.dtype)
+        conv, most = self.conv, self.instruction.lanes
         lanes = min(max(1 << (conv.channels - 1).bit_length(), MIN_LANES), most)
         if conv.groups > 1:
             lanes = math.gcd(conv.channels // conv.groups, most)
@@ -70,7 +74,7 @@ class Direct:
     def tiles(self) -> Iterator[Tile]:
         groups, blocks = self.conv.groups, self.output.blocks
         most = max(self.plane[-1], min(_ADDRESS_REGISTERS, math.prod(self.plane)))
-        for tile in Tile.every(self.machine, self.output.block):
+        for tile in Tile.every(self.machine, self.instruction, self.output.block):
             stays_in_group = groups == 1 or blocks // groups % tile.vectors == 0
             if tile.rows <= most and tile.vectors <= blocks and stays_in_group:
                 yield tile
@@ -100,7 +104,7 @@ class Direct:
     def band(self, box: Shape) -> Array:
         """What a box reads."""
         shape = (1, self.source.shape[1], *self.window.reach(box))
-        return Array(shape, self.conv.dtype, self.block)
+        return Array(shape, self.conv.types.input, self.block)
 
     def read_cycles(self, box: Shape) -> float:
         band = self.band(box)
@@ -133,16 +137,15 @@ class Direct:
 
     def packing(self, tile: Tile) -> Packing:
         """`[O, I, *taps]` as `[channel tile, *phases, I / run, *taps, run, channel]`."""
-        tiles, phases, width = (
-            self.channel_tiles(tile),
-            self.phases,
-            tile.vectors * self.output.block,
-        )
+        tiles, phases, types = self.channel_tiles(tile), self.phases, self.conv.types
+        width = tile.vectors * self.output.block
         taps = [n for pair in zip(phases.counts, phases.most_taps, strict=True) for n in pair]
         split = (tiles, width, self.conv.depth // self.run, self.run, *taps)
         order = (0, *range(4, len(split), 2), 2, *range(5, len(split), 2), *self.last_axes)
         prepare = phases.sorted_weights if phases.count > 1 else None
-        return Packing(tiles * width, split, order, self.conv.dtype, prepare)
+        return Packing(
+            tiles * width, split, order, types.stored_weights, prepare, self.instruction.terms
+        )
 
     last_axes = (3, 1)
 
@@ -158,7 +161,7 @@ class Narrow(Direct):
 
     @staticmethod
     def suits(conv: Conv, machine: Machine) -> bool:
-        lanes = machine.lanes(conv.dtype)
+        lanes = machine.instruction(conv.types).lanes
         is_whole = conv.source.block == lanes and conv.depth % lanes == 0
         return is_whole and conv.channels < lanes and conv.groups == 1 and not conv.spread
 
@@ -171,11 +174,9 @@ class Narrow(Direct):
         return super().steps // self.block
 
     def tiles(self) -> Iterator[Tile]:
-        for tile in Tile.every(self.machine, self.block):
-            fits = (
-                tile.rows <= min(self.plane[-1], self.block) and tile.vectors <= self.conv.channels
-            )
-            if fits and tile.rows.bit_count() == 1:
+        for tile in Tile.every(self.machine, self.instruction, self.block):
+            fits = tile.rows <= min(self.plane[-1], self.block) and tile.rows.bit_count() == 1
+            if fits and tile.vectors <= self.conv.channels:
                 yield tile
 
     def crosses_rows(self, tile: Tile, box: Shape) -> bool:

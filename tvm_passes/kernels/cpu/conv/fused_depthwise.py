@@ -9,20 +9,21 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 
+from ....sizes import ceil_div
 from ...kernel import Kernel
-from ...specs.array import Array, Shape, ceil_div
+from ...specs.array import Array, Shape
 from ...specs.conv import Conv
+from ...specs.fused import Pair
 from ...specs.source import Source
 from ..builder import VectorCode
 from ..machine import L3_BYTES_PER_CYCLE, Machine
 from ..microkernel import Tile
-from . import depthwise
-from . import direct as conv
-from . import winograd_plan as patches
+from . import depthwise, direct
 from .cache_tiles import corner_of, part_sizes, parts, shared_cycles
 from .depthwise import Depthwise
 from .direct_plan import Direct, Plan
 from .regions import Region
+from .winograd_plan import plan_for
 
 _CALL_CYCLES = 5000
 """To call another kernel, and for its threads to start and to meet."""
@@ -66,7 +67,7 @@ class _Pair:
     def plan(self) -> Plan | None:
         """None unless it beats the two kernels, though it makes the rows between boxes twice."""
         first, second, between = self.first, self.second, self.between
-        if patches.plan_for(first.conv, self.machine):
+        if plan_for(first.conv, self.machine):
             return None
         tasks, each = self.images * between.blocks, second.box_cycles(second.plane)
         apart = first.plan.cycles + tasks * each + _CALL_CYCLES
@@ -77,13 +78,15 @@ class _Pair:
         return min(plans, key=lambda plan: plan.cycles, default=None)
 
 
-def kernel(one: Conv, other: Conv, machine: Machine) -> Kernel | None:
-    pair = _Pair(one, other, machine)
+def kernel(spec: Pair, machine: Machine) -> Kernel | None:
+    if not isinstance(spec.second, Conv):
+        return None
+    pair = _Pair(spec.first, spec.second, machine)
     if not (plan := pair.plan()):
         return None
     code, first, second = VectorCode(machine), pair.first, pair.second
     tile, box, tiles = plan.tile, plan.box, first.channel_tiles(plan.tile)
-    making = conv.Loops(code, first, tile, pair.first_box(box))
+    making = direct.Loops(code, first, tile, pair.first_box(box))
     filtering = depthwise.Loops(code, second, box)
     tasks = (pair.images, ceil_div(second.plane[0], box[0]), ceil_div(tiles, plan.part))
     with code.grid(tasks, int(plan.cycles)) as (image, band, part):
@@ -98,4 +101,6 @@ def kernel(one: Conv, other: Conv, machine: Machine) -> Kernel | None:
             with code.loop(code.share(pair.between.blocks, tile.vectors, channels)) as j:
                 block = channels * tile.vectors + j
                 filtering.compute(between, image, block, corner)
-    return code.kernel("conv_depthwise", second.output, making.packing, second.packing)
+    return code.kernel(
+        "conv_depthwise", second.output, making.packing, second.packing, **vars(plan)
+    )

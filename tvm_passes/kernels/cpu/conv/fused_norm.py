@@ -11,12 +11,15 @@ from dataclasses import replace
 from operator import add
 
 from ...._tvm import Expr, index, tir
+from ....sizes import ceil_div
 from ...kernel import Kernel
-from ...specs.array import Array, Lane, Point, ceil_div
+from ...specs.array import Array
 from ...specs.conv import Conv
+from ...specs.fused import Pair
 from ...specs.reductions import InstanceNorm
 from ...specs.source import Source
 from ...tir.builder import Vector
+from ...tir.indexing import Lane, Point
 from ...tir.plane_statistics import Normalizing, recentred
 from ..builder import VectorCode
 from ..machine import Machine
@@ -28,8 +31,9 @@ _TOTALS = 4
 """Of a band and a channel: its first cell, its count of cells, and two moments around that cell."""
 
 
-def kernel(conv: Conv, norm: InstanceNorm, machine: Machine) -> Kernel | None:
-    if conv.shape[0] > 1 or max(conv.window.dilations) > 1:
+def kernel(spec: Pair, machine: Machine) -> Kernel | None:
+    conv, norm = spec.first, spec.second
+    if not isinstance(norm, InstanceNorm) or conv.shape[0] > 1 or max(conv.window.dilations) > 1:
         return None
     if norm.span > 1 or {conv.epilogue.dtype, norm.epilogue.dtype} != {"float32"}:
         return None
@@ -47,25 +51,21 @@ class _Loops:
 
     def kernel(self) -> Kernel:
         code, sweep, blocks, lanes = self.code, self.sweep, self.array.blocks, self.lanes
-        self.conv.compute(sweep.result, self._measure)
+        self.conv.compute(sweep.output.memory, self._measure)
         factors = code.scratch(Array((blocks, sweep.factors, lanes), "float32"))
         with code.grid((blocks,), self.totals.array.size // lanes) as (block,):
             for k, factor in enumerate(self._coefficients(block)):
                 with code.lanes(lanes) as v:
                     code.store(factors, (block, k, v), factor[v])
         plane = self.array.shape[2:]
-        with (
-            code.grid((ceil_div(math.prod(plane), TASK_ROW), blocks), self.array.size // lanes) as (
-                part,
-                block,
-            ),
-            code.loop(code.share(math.prod(plane), TASK_ROW, part)) as i,
-        ):
+        pixels, work = math.prod(plane), self.array.size // lanes
+        grid = code.grid((ceil_div(pixels, TASK_ROW), blocks), work)
+        with grid as (part, block), code.loop(code.share(pixels, TASK_ROW, part)) as i:
 
             def point(lane: Expr) -> Point:
                 return Point((0, Lane(block, lane, lanes), part * TASK_ROW + i), plane)
 
-            code.fetch_ahead([sweep.result], point(index(0)), to_write=True)
+            code.fetch_ahead([sweep.output.memory], point(index(0)), to_write=True)
             with code.lanes(lanes) as v:
                 given = [factors(block, k, v) for k in range(sweep.factors)]
                 sweep.write(point(v), sweep.read(point(v)), given)

@@ -13,9 +13,10 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from ...._tvm import Expr
-from ...specs.array import Shape, ceil_div
+from ....sizes import ceil_div
+from ...specs.array import Shape
 from ...specs.conv import Conv
-from ...specs.source import Source, Step
+from ...specs.source import Source, Subsample
 from ...specs.window import Window
 
 
@@ -69,7 +70,7 @@ class Phases:
             return Phases(source.padded(before, window.reach(output)), window, axes)
         source, axes = conv.padded, tuple(_Axis(1, k, 0) for k in window.kernel)
         if window.kernel == ones != window.strides:
-            source, window = source.then(Step(window.strides)), replace(window, strides=ones)
+            source, window = source.then(Subsample(window.strides)), replace(window, strides=ones)
         return Phases(source, window, axes)
 
     @property

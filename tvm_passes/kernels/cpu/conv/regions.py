@@ -7,9 +7,12 @@ from dataclasses import dataclass
 from itertools import zip_longest
 
 from ...._tvm import Analyzer, Expr, index
-from ...specs.array import Array, Point, clamped, ravel, rounded
+from ...specs.array import Array
 from ...specs.source import Source
 from ...tir.builder import Memory
+from ...tir.formulas import read_source
+from ...tir.functions import rounded
+from ...tir.indexing import Lane, Point, clamped, ravel
 from ..builder import VectorCode
 
 
@@ -25,7 +28,7 @@ class Region:
             # Its rows are as long as the tensor's, so a position needs no division.
             *outer, position = point.coordinates
             point = Point((*outer, *[0] * (len(point.plane) - 1), position))
-        axes = zip_longest(self.memory.array.index(point), self.origin, fillvalue=0)
+        axes = zip_longest(point.index(self.memory.array), self.origin, fillvalue=0)
         # TVM's analysis of regions divides by zero if a variable is left to cancel.
         return [Analyzer().simplify(index(i - first)) for i, first in axes]
 
@@ -58,10 +61,11 @@ def staged(
     def copy(read: Source, shift: int, start: Expr, end: Expr) -> None:
         with code.loop(end - start) as i, code.lanes(array.block) as lane:
             cell = [a + b for a, b in zip(corner, (*row, start + i - shift), strict=True)]
-            own = array.lane(first + block, lane) if array.block > 1 else first + block
+            own = Lane.of(array, first + block, lane) if array.block > 1 else first + block
             channel = channel_of(block, lane) if channel_of else own
-            value = read.read(inputs, Point((image, channel, *cell), plane))
-            code.store(scratch, (0, block, *row, start + i, lane)[: len(array.stored_shape)], value)
+            value = read_source(read, inputs, Point((image, channel, *cell), plane))
+            at = (0, block, *row, start + i, lane)[: len(array.stored_shape)]
+            code.store(scratch, at, value.astype(array.dtype))
 
     with code.loops(array.blocks, *array.shape[2:-1]) as (block, *row):
         if inner == source:

@@ -24,7 +24,6 @@ _POINTS = {4: ((), ()), 6: ((), (1 / 2, -2.0)), 8: ((9 / 16, 7 / 4), ())}
 lose about the least precision of any sets that include ±1."""
 MOST_ROUNDING = 13.5
 """How many times the rounding error of a direct sum is allowed. F(4x4, 3x3) has 10.4."""
-_SMALL_WHOLE = 1 << 8
 TRANSFORMED = "tvm_passes.transformed"
 """A kernel's attribute: which argument is the transformed weights, the output channels, and each
 axis's side and taps."""
@@ -98,20 +97,6 @@ class Transform:
             _dot([row[0], *row[1:end:2], *row[end:]], [products[0], *parts[i % 2], *products[end:]])
             for i, row in enumerate(self._matrices[0])
         ]
-
-
-def needs_direct_sums(weights: np.ndarray) -> bool:
-    """Whether a direct sum would be exact, or keep its sign, where Winograd's is only close.
-
-    So it is with weights of one sign, as in a blur or a mask's coverage, whose square root or
-    logarithm a model may take, and with small whole numbers, whose sums it may compare. Trained
-    weights are neither.
-    """
-    least, most = float(weights.min()), float(weights.max())
-    if not least < 0 < most:
-        return True
-    scale = np.float64(math.ldexp(_SMALL_WHOLE, -math.frexp(max(-least, most))[1]))
-    return all(not (each * scale % 1).any() for each in weights)
 
 
 def _dot(coefficients: Iterable[float], values: Sequence[Expr]) -> Expr:

@@ -14,18 +14,21 @@ from functools import partial
 import numpy as np
 
 from ...._tvm import Expr, index, tir
+from ....sizes import ceil_div
 from ...kernel import Kernel
 from ...packing import Packing
-from ...specs.array import Array, Lane, Point, ceil_div, ravel, unravel
+from ...specs.array import Array
 from ...specs.conv import Conv
 from ...specs.source import Pad, Source
 from ...tir.builder import Memory
+from ...tir.formulas import evaluate, locate, read_source
+from ...tir.indexing import Lane, Point, ravel, unravel
 from ..builder import VectorCode
 from ..machine import Machine
 from ..microkernel import accumulate, next_panel
 from .regions import Region
 from .transforms import TRANSFORMED, weight_transform
-from .winograd_plan import Plan, grid_of, plan_for
+from .winograd_plan import FLOAT32, Plan, grid_of, plan_for
 from .zero_windows import Holes
 
 _MOST_PATCHES = 2
@@ -87,16 +90,16 @@ class Loops:
             return (weights.reshape(-1, conv.window.taps) @ matrix.T).reshape(conv.channels, -1)
 
         split = (self.columns, self.tile.width, conv.depth, self.products)
-        return Packing(self.columns * self.tile.width, split, (0, 3, 2, 1), conv.dtype, transformed)
+        return Packing(split[0] * split[1], split, (0, 3, 2, 1), FLOAT32.input, transformed)
 
     def kernel(self, name: str) -> Kernel:
-        kernel = self.code.kernel(name, self.output, self.packing)
+        kernel = self.code.kernel(name, self.output, self.packing, **vars(self.plan))
         axes = (n for t in self.plan.transforms for n in (t.side, t.taps))
         mark = [len(self.operands), self.conv.channels, *axes]
         return replace(kernel, func=kernel.func.with_attr(TRANSFORMED, mark))
 
     def compute(self, result: Memory, watch: Watch = lambda *_: None) -> None:
-        code, plan, tile, dtype = self.code, self.plan, self.tile, self.conv.dtype
+        code, plan, tile, dtype = self.code, self.plan, self.tile, FLOAT32.summed
         blocks, tasks = ceil_div(self.conv.depth, self.lanes), ceil_div(self.columns, plan.part)
         with code.grid((self.bands, tasks), int(plan.cycles)) as (band, part):
             first, count = band * self.size, code.share(self.patches, self.size, band)
@@ -171,7 +174,7 @@ class Loops:
         code, source = self.code, self.source
 
         def read(at: Sequence[Expr], lane: Expr) -> Expr:
-            return source.read(self.operands, self.point(corner, block, at, lane))
+            return read_source(source, self.operands, self.point(corner, block, at, lane))
 
         def write(at: Sequence[Expr], value: Callable[[Expr], Expr]) -> None:
             with code.lanes(self.lanes) as v:
@@ -205,7 +208,7 @@ class Loops:
 
         def point(corner: Sequence[Expr], block: Expr, at: Sequence[Expr]) -> Point:
             new = [i + t.taps - 1 for i, t in zip(at, self.plan.transforms, strict=True)]
-            return self.source.located(self.point(corner, block, new, 0))[0]
+            return locate(self.source, self.point(corner, block, new, 0))[0]
 
         turns = self.plan.part * self.products * self.plan.band
         self._fetch(self.operands, point, first, ceil_div(self.conv.depth, self.lanes), turn, turns)
@@ -222,14 +225,16 @@ class Loops:
         run = math.gcd(depth, self.lanes)
         runs = self.lanes // run
 
-        def factors(step: Sequence[Expr], i: Expr, j: int, lane: Expr) -> tuple[Expr, Expr]:
+        def factors(
+            step: Sequence[Expr], i: Expr, j: int, lane: Expr, _: Expr
+        ) -> tuple[Expr, Expr]:
             number, k = step
             value = inputs(number // runs, t * tile.rows + i, product, number % runs * run + k)
             return value, self.weights(column, product, number * run + k, j * self.lanes + lane)
 
         panel = column * self.products + product, self.columns * self.products
         streams = next_panel(self.weights, *panel, t, self.plan.band)
-        total = accumulate(code, tile, self.conv.dtype, (depth // run, run), factors, streams)
+        total = accumulate(code, tile, (depth // run, run), factors, streams)
         for j in range(tile.vectors):
             with code.unrolled(tile.rows) as i, code.lanes(self.lanes) as v:
                 code.store(sums, (j, t * tile.rows + i, product, v), total(i, j, v))
@@ -257,4 +262,4 @@ class Loops:
         with self.code.when_all(self.inside(corner, at)), self.code.lanes(self.lanes) as v:
             point = self.point(corner, block, at, v)
             total = masked(at, value(v))
-            self.code.write(result, point, self.conv.epilogue.evaluate(self.extras, point, total))
+            self.code.write(result, point, evaluate(self.conv.epilogue, self.extras, point, total))

@@ -7,11 +7,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice, product
 
-from ...specs.array import Shape, ceil_div
+from ....sizes import ceil_div, size_in_bytes
+from ...specs.array import Shape
 from ...specs.conv import Conv
+from ...specs.number_types import NumberTypes
 from ..machine import L3_BYTES_PER_CYCLE, Machine
 from ..microkernel import Tile
-from . import direct_plan as direct
+from . import direct_plan
 from .cache_tiles import part_sizes, parts, shared_cycles
 from .transforms import MOST_ROUNDING, Transform
 
@@ -21,7 +23,8 @@ _MOST_PRODUCTS = 160
 _MAX_DEPTH = 4096
 """Past this a band no longer fits any cache."""
 _TILES_TRIED = 4
-_FLOAT = 4
+FLOAT32 = NumberTypes.exact("float32", _MAX_DEPTH)
+"""The transforms' rounding is known for these types only."""
 
 
 @dataclass(frozen=True)
@@ -43,7 +46,8 @@ def grid_of(conv: Conv, transforms: Sequence[Transform]) -> Shape:
 
 
 def _plans(conv: Conv, transforms: tuple[Transform, ...], machine: Machine) -> Iterator[Plan]:
-    lanes, size = machine.lanes(conv.dtype), machine.vector_bytes
+    instruction = machine.instruction(FLOAT32)
+    lanes, size = instruction.lanes, machine.vector_bytes
     blocks_in, blocks_out = ceil_div(conv.depth, lanes), ceil_div(conv.channels, lanes)
     patches, products = math.prod(grid_of(conv, transforms)), math.prod(t.span for t in transforms)
     transforming = products * _PASS_CYCLES * (1 + sum(t.side > 1 for t in transforms))
@@ -53,7 +57,7 @@ def _plans(conv: Conv, transforms: tuple[Transform, ...], machine: Machine) -> I
         count = ceil_div(patches, tile.rows) * ceil_div(blocks_out, tile.vectors)
         return count * tile.cycles(conv.depth)
 
-    for tile in sorted(Tile.every(machine, lanes), key=alone)[:_TILES_TRIED]:
+    for tile in sorted(Tile.every(machine, instruction, lanes), key=alone)[:_TILES_TRIED]:
         rows, columns = ceil_div(patches, tile.rows), ceil_div(blocks_out, tile.vectors)
         tile_bytes = tile.rows * products * (blocks_in + tile.vectors) * size
         most = max(machine.l2_bytes * 3 // 4 // tile_bytes, 1)
@@ -76,11 +80,11 @@ def _with_weights(cycles: float, weight_bytes: int, machine: Machine) -> float:
 
 def plan_for(conv: Conv, machine: Machine) -> Plan | None:
     """None where it does not apply, or is no faster than the direct kernel."""
-    if not machine.winograd or not machine.lanes(conv.dtype) <= conv.depth <= _MAX_DEPTH:
+    if not machine.winograd or not machine.lanes(FLOAT32.input) <= conv.depth <= _MAX_DEPTH:
         return None
     if conv.groups > 1 or max(conv.window.strides) > 1 or conv.spread:
         return None
-    if not conv.constant_weights or conv.direct_sums or conv.dtype != "float32":
+    if not conv.constant_weights or conv.direct_sums or conv.types.multiplied != FLOAT32.multiplied:
         return None
     plans = [
         plan
@@ -93,6 +97,6 @@ def plan_for(conv: Conv, machine: Machine) -> Plan | None:
     if not plans:
         return None
     best = min(plans, key=lambda plan: plan.cycles)
-    weight_bytes = conv.window.taps * conv.depth * conv.channels * _FLOAT
-    directly = _with_weights(direct.best(conv, machine).plan.cycles, weight_bytes, machine)
+    weight_bytes = size_in_bytes((conv.window.taps, conv.depth, conv.channels), FLOAT32.input)
+    directly = _with_weights(direct_plan.best(conv, machine).plan.cycles, weight_bytes, machine)
     return best if best.cycles < directly else None

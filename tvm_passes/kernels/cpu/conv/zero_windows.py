@@ -9,9 +9,12 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from ...._tvm import Expr, index, tir
-from ...specs.array import Array, Point, ceil_div, ravel
+from ....sizes import ceil_div
+from ...specs.array import Array
 from ...specs.source import Source
 from ...tir.builder import Memory, Vector
+from ...tir.formulas import locate, read_source
+from ...tir.indexing import Point, ravel
 from ..builder import VectorCode
 from .transforms import Transform
 
@@ -67,7 +70,7 @@ class Holes:
         """1 if any channel of a pixel is not zero. The search ends at the first block with one."""
         code, lanes, depth = self.code, self.lanes, self.source.shape[1]
         found = code.filled(1, 0, "int32")
-        guards = self.source.located(point(index(0), at, index(0)))[1]
+        guards = locate(self.source, point(index(0), at, index(0)))[1]
         # The convolution's own pad needs no search.
         is_stored = [inside for inside, fill in guards[:1] if not fill]
         with (
@@ -76,7 +79,7 @@ class Holes:
             code.when(found[0].equal(0)),
         ):
             values = code.vector(
-                lanes, lambda v: self.source.read(self.operands, point(block, at, v))
+                lanes, lambda v: read_source(self.source, self.operands, point(block, at, v))
             )
             bits = code.filled(1, 0, "int32")
             with code.loop(code.share(depth, lanes, block)) as v:

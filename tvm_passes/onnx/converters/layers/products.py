@@ -12,7 +12,7 @@ import numpy as np
 from tvm import relax, te
 
 from ...._tvm import Expr, index
-from ....kernels.specs.array import reduce_axes
+from ....kernels.te.definitions import reduce_axes
 from ....relax.constants import to_relax
 from ....relax.values import dtype, shape
 from ...node import Dim, Node, broadcast, dims_of, is_same

@@ -9,15 +9,10 @@ import numpy as np
 from tvm import relax
 
 from ....kernels import registry
-from ....kernels.tir.recurrent import (
-    ACTIVATIONS,
-    GATES,
-    LANES,
-    Activation,
-    Direction,
-    Recurrent,
-    recurrence,
-)
+from ....kernels.backends import Backend
+from ....kernels.cpu.machine import Machine
+from ....kernels.specs.recurrent import GATES, LANES, Activation, Direction, Recurrent
+from ....kernels.tir.recurrent import ACTIVATIONS
 from ....relax.constants import to_relax
 from ....relax.lower.fallback import KERNEL
 from ....relax.values import cast
@@ -118,7 +113,8 @@ def convert(node: Node) -> list[Value]:
         padded(op.concat([operand(i, 1, ways, batch, units) for i in (5, 6)]), 4, 3),
         within(node, 4, 0, steps, "sequence_lens") if node.has(4) else every_step,
     ]
-    func = recurrence(spec).with_attr(KERNEL, registry.key_of(spec))
+    # Any pipeline can build this one for a CPU. Ours finds the target's own by the attribute.
+    func = Backend(Machine(16, 16)).kernel(spec).func.with_attr(KERNEL, registry.key_of(spec))
     kernel = node.builder.add_func(func, f"tvm_passes_{spec.kind.lower()}")
     ty = relax.TensorType(spec.output_shape, spec.dtype)
     states = node.emit(relax.call_tir(kernel, [*map(node.let, arguments)], ty))

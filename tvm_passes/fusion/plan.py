@@ -1,0 +1,237 @@
+"""The steps that compute a graph: kernels, and the layout of each tensor between them.
+
+A tensor stays in the layout in which it was computed: blocked on a CPU, channels-last on a GPU. It
+is copied to the IR's own layout only when something needs it there.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Protocol, cast
+
+import numpy as np
+
+from ..kernels.kernel import Kernel
+from ..kernels.packing import Packing
+from ..kernels.specs import Spec
+from ..kernels.specs.array import FLOATS, Array
+from ..kernels.specs.conv import Conv
+from ..kernels.specs.copy import Copy
+from ..kernels.specs.formula import Formula
+from ..kernels.specs.formula import Step as FormulaStep
+from ..kernels.specs.fused import Pair
+from ..kernels.specs.reductions import InstanceNorm
+from ..kernels.specs.source import Source
+from .graph import Movement, Node
+from .groups import Fusion, Groups
+
+
+class Backend(Protocol):
+    def kernel(self, spec: Spec) -> Kernel: ...
+    def fused_kernel(self, spec: Pair) -> Kernel | None: ...
+    def block(self, dtype: str) -> int: ...
+
+
+@dataclass(frozen=True)
+class Tensor:
+    """A node's value in one layout."""
+
+    node: Node
+    array: Array
+    packing: Packing | None = None
+    """For weights that arrive at run time, and so must be packed on each call."""
+
+
+Argument = Tensor | np.ndarray
+
+
+@dataclass(frozen=True)
+class Launch:
+    """A call of one of our kernels, in place of the operators of `members`."""
+
+    result: Tensor
+    spec: Spec | Pair
+    kernel: Kernel
+    args: Sequence[Argument]
+    members: Sequence[Node]
+
+
+@dataclass(frozen=True)
+class Relayout:
+    result: Tensor
+    source: Tensor
+
+
+@dataclass(frozen=True)
+class Move:
+    """A node's `Movement`, on inputs that all have the layout of the result."""
+
+    result: Tensor
+    inputs: Sequence[Tensor]
+
+
+Step = Launch | Relayout | Move | Node
+"""A bare node is left to the IR, as it is."""
+
+
+def plan(nodes: Sequence[Node], backend: Backend, epilogues_only: bool = False) -> list[Step]:
+    """`nodes` are in the order of evaluation. `epilogues_only` leaves all else around an anchor to
+    the IR: the operators before it, and elementwise ones that it cannot take."""
+    groups, planner = Groups(nodes, epilogues_only), _Planner(nodes, backend)
+    fusions, firsts = {f.result: f for f in groups.fusions}, groups.fusable_layers()
+    members = {node for fusion in groups.fusions for node in fusion.members()}
+    waiting = set(firsts.values())
+    for node in nodes:
+        if (fusion := fusions.get(node)) in firsts:
+            planner.launch_both(firsts[fusion], fusion)
+        elif fusion and fusion not in waiting:
+            planner.launch(fusion)
+        elif node not in members:
+            planner.move_or_keep(node)
+        if node.escapes:
+            planner.in_layout(node, node.array)
+    return planner.steps
+
+
+class _Planner:
+    def __init__(self, nodes: Sequence[Node], backend: Backend) -> None:
+        self.backend, self.order = backend, {node: i for i, node in enumerate(nodes)}
+        self.steps: list[Step] = []
+        self.layouts: dict[Node, Array] = {}
+        """The layout in which kernels read each tensor, if it may not be the IR's own."""
+        self.copies: set[Tensor] = set()
+
+    def stored(self, node: Node) -> Tensor:
+        return Tensor(node, self.layouts.get(node) or node.copy_of or node.array)
+
+    def in_layout(self, node: Node, array: Array) -> Tensor:
+        wanted, stored = Tensor(node, array), self.stored(node)
+        if wanted != stored and wanted not in self.copies:
+            self.copies.add(wanted)
+            self.steps.append(Relayout(wanted, stored))
+        return wanted
+
+    def add(self, step: Launch | Move) -> None:
+        self.steps.append(step)
+        self.layouts[step.result.node] = step.result.array
+
+    def keep(self, node: Node) -> None:
+        for x in node.inputs:
+            self.in_layout(x, x.array)
+        self.steps.append(node)
+
+    def move_or_keep(self, node: Node) -> None:
+        """A movement keeps the layout of its largest input that is not plain."""
+        op = node.op if isinstance(node.op, Movement) else Movement(())
+        arrays = [array for x in op.inputs if not (array := self.stored(x).array).is_plain]
+        like = max(arrays, key=lambda array: array.size, default=None)
+        if not like or any(channel % like.block for channel in op.cuts):
+            return self.keep(node)
+        inputs = [self.in_layout(x, like.like(x.array.shape, x.array.dtype)) for x in op.inputs]
+        self.add(Move(Tensor(node, like.like(node.array.shape, node.array.dtype)), inputs))
+
+    def launch(self, fusion: Fusion) -> None:
+        self.block_input(fusion)
+        spec, before, after = self.read(fusion)
+        if isinstance(spec, Copy) and spec.output.is_plain and not fusion.remaps:
+            # TVM can fuse elementwise operators on plain tensors with others of its own.
+            for node in sorted(fusion.members(), key=self.order.__getitem__):
+                self.keep(node)
+            return
+        kernel = self.backend.kernel(spec)
+        args = [*before, *self.parameters(fusion, *kernel.weights), *after]
+        self.add(Launch(Tensor(fusion.result, kernel.output), spec, kernel, args, fusion.members()))
+
+    def launch_both(self, first: Fusion, second: Fusion) -> None:
+        """As one kernel, if the back end has one that is faster than two."""
+        self.block_input(first)
+        (one, before, between), (other, _, after) = self.read(first), self.read(second)
+        assert isinstance(one, Conv)
+        assert isinstance(other, Conv | InstanceNorm)
+        if not (kernel := self.backend.fused_kernel(spec := Pair(one, other))):
+            self.launch(first)
+            return self.launch(second)
+        args = [*before, *self.parameters(first, *kernel.weights[:1]), *between]
+        args += [*self.parameters(second, *kernel.weights[1:]), *after]
+        members = [*first.members(), *second.members()]
+        self.add(Launch(Tensor(second.result, kernel.output), spec, kernel, args, members))
+
+    def read(self, fusion: Fusion) -> tuple[Spec, list[Argument], list[Argument]]:
+        """The spec, and the operands of its prologue and of its epilogue."""
+        prologue, before = self.formula(fusion.source, fusion.prologue)
+        source = Source(prologue, fusion.source.array.shape, tuple(fusion.remaps.values())[::-1])
+        if fusion.anchor is None:
+            return Copy(source, source.block, source.array.last), before, []
+        node, spec = fusion.anchor[0], cast(Any, fusion.spec)
+        epilogue, after = self.formula(fusion.result, fusion.epilogue, node)
+        source = replace(source, remaps=(*source.remaps, *spec.source.remaps))
+        return replace(spec, source=source, epilogue=epilogue), before, after
+
+    def block_input(self, fusion: Fusion) -> None:
+        """A convolution reads many plain channels so slowly that a blocked copy pays."""
+        x, array = fusion.source, self.stored(fusion.source).array
+        if isinstance(fusion.spec, Conv) and not fusion.prologue and array.is_plain:
+            block = self.backend.block(array.dtype)
+            if 1 < block <= min(array.shape[1], math.prod(array.shape[2:])):
+                self.layouts[x] = self.in_layout(x, replace(array, block=block)).array
+                self.copies.add(Tensor(x, array))
+
+    def parameters(self, fusion: Fusion, packing: Packing | None = None) -> list[Argument]:
+        """The anchor's weights, packed, and its vectors."""
+
+        def argument(x: Node | np.ndarray, packing: Packing | None = None) -> Argument:
+            if isinstance(x, Node):
+                return replace(self.in_layout(x, x.array), packing=packing)
+            return packing.apply(x) if packing else x
+
+        if fusion.anchor is None:
+            return []
+        anchor = fusion.anchor[1]
+        weights = [] if anchor.weights is None else [argument(anchor.weights, packing)]
+        return [*weights, *map(argument, anchor.vectors)]
+
+    def operand(self, node: Node, root: Node) -> tuple[Argument, Array]:
+        """How the formula that ends in `root` reads `node`."""
+        shape, dtype, rank = node.array.shape, node.array.dtype, len(root.array.shape)
+        sizes = (1,) * (rank - len(shape)) + shape
+        is_by_channel = rank > 2 and math.prod(shape) == sizes[1] > 1 and dtype in FLOATS
+        if node.constant is not None and is_by_channel and node is not root:
+            # In whole vectors, a bias is one load even where the channels do not fill one.
+            array = Array(sizes, dtype, self.backend.block(dtype))
+            return array.pack(node.constant.reshape(sizes)), array
+        tensor = self.in_layout(node, node.array) if len(shape) < rank else self.stored(node)
+        return tensor, tensor.array
+
+    def formula(
+        self, root: Node, members: Sequence[Node], result: Node | None = None
+    ) -> tuple[Formula, list[Argument]]:
+        """`root` as a formula of the operators in `members`, and its operands. `result` is what
+        the kernel itself computes."""
+        steps: list[FormulaStep] = []
+        operands: list[tuple[Argument, Array]] = []
+        numbers: dict[Any, int] = {}
+
+        def add(op: str, dtype: str, args: tuple[int, ...] = (), value: float = 0) -> int:
+            steps.append(FormulaStep(op, dtype, args, value))
+            return len(steps) - 1
+
+        def visit(x: Any, dtype: str) -> int:
+            if isinstance(x, float):
+                return add("constant", dtype, value=x)
+            if isinstance(x, tuple):
+                return add(x[0], dtype, tuple(visit(arg, dtype) for arg in x[1:]))
+            if x not in numbers:
+                if x is result:
+                    numbers[x] = add("result", cast(Node, x).array.dtype)
+                elif x in members:
+                    numbers[x] = visit(x.op, x.array.dtype)
+                else:
+                    operands.append(self.operand(x, root))
+                    numbers[x] = add("operand", x.array.dtype, value=len(operands) - 1)
+            return numbers[x]
+
+        visit(root, root.array.dtype)
+        arrays = tuple(array for _, array in operands)
+        return Formula(arrays, tuple(steps)), [argument for argument, _ in operands]

@@ -1,0 +1,19 @@
+"""Recurrent layers. A thread takes a sequence, and a vector takes a block of units."""
+
+from __future__ import annotations
+
+from functools import partial
+
+from ..._tvm import tir
+from ..kernel import Kernel
+from ..specs.recurrent import LANES, Recurrent
+from ..tir.recurrent import Recurrence
+from .builder import VectorCode
+from .machine import Machine
+
+
+def kernel(spec: Recurrent, machine: Machine) -> Kernel:
+    loops = Recurrence(code := VectorCode(machine), spec, LANES)
+    with code.loop(loops.tasks, tir.ForKind.PARALLEL) as number:
+        loops.task(number, partial(code.loops, spec.blocks, 1))
+    return code.kernel(spec.kind.lower(), loops.out.array)

@@ -1,0 +1,127 @@
+"""The code of a spec's prologue, remaps and epilogue, for one element."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from ..._tvm import Expr, index, tir
+from ..specs.array import Array, widened
+from ..specs.formula import Formula
+from ..specs.source import Remap, Repeat, Source, Spread, Subsample
+from . import functions as fn
+from .builder import Code, Memory
+from .floats import difference, hidden_zero
+from .indexing import Point, clamped
+
+OPERATORS: dict[str, Callable[..., Expr]] = {
+    "add": lambda a, b: a + b,
+    "subtract": difference,
+    "multiply": lambda a, b: a * b,
+    "divide": lambda a, b: a / b,
+    "maximum": fn.maximum,
+    "minimum": fn.minimum,
+    "power": lambda a, b: fn.let(b, lambda exponent: tir.power(a, exponent)),
+    "negative": lambda x: -x,
+    "square": lambda x: x * x,
+    "abs": tir.abs,
+    "sqrt": tir.sqrt,
+    "rsqrt": lambda x: fn.like(1, x) / tir.sqrt(x),
+    "log": tir.log,
+    "exp": fn.exp,
+    "erf": fn.erf,
+    "tanh": fn.tanh,
+    "sigmoid": fn.sigmoid,
+    "silu": lambda x: x * fn.sigmoid(x),
+    "gelu": lambda x: x * (fn.erf(x * fn.like(0.5**0.5, x)) * 0.5 + 0.5),
+    "relu": lambda x: fn.at_least(x, 0),
+    "at_least": fn.at_least,
+    "at_most": fn.at_most,
+    "leaky_relu": lambda x, slope: tir.Select(x < 0, x * slope, x),
+}
+"""Each takes and returns values of the `widened` dtype."""
+
+
+def evaluate(
+    formula: Formula, operands: Sequence[Memory], point: Point, result: Expr = None
+) -> Expr:
+    """The value at `point`, in the `widened` dtype. `result` is what the kernel itself computed."""
+    values: list[Expr] = []
+    bindings: list[tuple[Expr, Expr]] = []
+    for number, step in enumerate(formula.steps):
+        dtype, args = widened(step.dtype), [values[arg] for arg in step.args]
+        if step.op == "constant":
+            values.append((tir.const if step.value else hidden_zero)(step.value, dtype))
+            continue
+        if step.op == "operand":
+            value = operands[int(step.value)].read(point)
+        elif step.op == "result":
+            value = result.astype(dtype)
+        elif step.op == "cast":
+            value = args[0].astype(step.dtype).astype(dtype)
+        else:
+            value = OPERATORS[step.op](*args)
+        # An operator may mention its argument twice; a name keeps the tree linear.
+        values.append(tir.Var(f"step{number}", dtype))
+        bindings.append((values[-1], value))
+    body = bindings.pop()[1]
+    for name, value in reversed(bindings):
+        body = tir.Let(name, value, body)
+    return body
+
+
+class Output:
+    """A kernel's output and its epilogue. Making one declares the arguments for both."""
+
+    def __init__(self, code: Code, epilogue: Formula, array: Array) -> None:
+        self.code, self.epilogue, self.array = code, epilogue, array
+        self.operands = code.arguments(epilogue.operands, "y")
+        self.memory = code.argument(array, "output")
+
+    def write(self, point: Point, result: Expr) -> None:
+        self.code.write(self.memory, point, evaluate(self.epilogue, self.operands, point, result))
+
+
+def _origin(remap: Remap, axis: int, size: int, i: Expr) -> tuple[Expr, list[Expr]]:
+    """The coordinate that element `i` is read from, and the conditions for it not to be fill."""
+    match remap:
+        case Repeat():
+            return i // remap.factors[axis], []
+        case Subsample():
+            return i * remap.strides[axis], []
+        case Spread():
+            stride = remap.strides[axis]
+            return i // stride, [(i % stride).equal(0)] * (stride > 1)
+    before, after = remap.widths[axis]
+    i, last = i - before, index(size - 1)
+    if remap.mode == "constant" or max(before, after) <= 0:
+        return i, [i >= 0] * (before > 0) + [i < size] * (after > 0)
+    if remap.mode == "wrap":
+        return i % size, []
+    if remap.mode == "edge" or size == 1:
+        return clamped(i, last), []
+    i = i % (2 * last) if max(before, after) >= size else tir.max(i, -i)
+    return tir.min(i, 2 * last - i), []
+
+
+def locate(source: Source, point: Point) -> tuple[Point, list[tuple[Expr, float]]]:
+    """The point of the source's formula that `point` shows, and the guards for that, outermost
+    first. Each guard is a condition, and the value to take if it fails."""
+    if not source.remaps:
+        return point, []
+    n, channel, *position = point.spelled_out()
+    guards = []
+    for remap, sizes in zip(source.remaps[::-1], source.spatial_shapes()[-2::-1], strict=True):
+        origins = [_origin(remap, a, sizes[a], i) for a, i in enumerate(position)]
+        position = [i for i, _ in origins]
+        if conditions := [c for _, per_axis in origins for c in per_axis]:
+            guards.append((tir.all(*conditions), remap.fill))
+    return Point((n, channel, *position)), guards
+
+
+def read_source(source: Source, operands: Sequence[Memory], point: Point) -> Expr:
+    """The value at `point`, in the `widened` dtype."""
+    origin, guards = locate(source, point)
+    value = evaluate(source.formula, operands, origin)
+    for inside, fill in reversed(guards):
+        value = tir.if_then_else(inside, value, tir.const(fill, widened(source.dtype)))
+    return value
