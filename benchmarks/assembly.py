@@ -13,7 +13,7 @@ from tvm_passes.kernels.specs.formula import Formula
 from tvm_passes.kernels.specs.number_types import NumberTypes
 from tvm_passes.kernels.specs.source import Source
 from tvm_passes.kernels.specs.window import Window
-from tvm_passes.relax.lower.target_workarounds import fit_to
+from tvm_passes.relax.lower.target_workarounds import work_around_faults
 
 LAYERS = {
     "3x3, 128 channels, 28x28": (128, 128, 28, 3, 1),
@@ -37,7 +37,9 @@ def inner_loop(profile: str, layer: str) -> tuple[str, str]:
     window = Window((size, size), (stride, stride), (1, 1), pads, pads, (side, side))
     numbers = Formula.keeping("float32"), NumberTypes.exact("float32", depth * size * size)
     kernel = Backend(machine).kernel(Conv(Source.of(x), channels, 1, window, *numbers))
-    module = fit_to(target)(tvm.IRModule({"k": kernel.func.with_attr("global_symbol", "k")}))
+    module = work_around_faults(target)(
+        tvm.IRModule({"k": kernel.func.with_attr("global_symbol", "k")})
+    )
     with tvm.transform.PassContext(config={"tirx.disable_assert": True}):
         text = tvm.tirx.build(module, target).inspect_source("asm")
     text = re.sub(r"^(\t\.|\.Ltmp).*\n", "", text, flags=re.MULTILINE)

@@ -9,7 +9,8 @@ from .passes import FoldBatchNorm, LowerBatchNorm
 
 if TYPE_CHECKING or not _tvm.HAS_RELAY:
     from . import gradient  # noqa: F401
-    from .runtime.model import Model, compile, load
+    from .build import compile
+    from .runtime.model import Model, load
 else:
     Model, compile, load = (
         _tvm.unavailable(f"tvm_passes.{n}") for n in ("Model", "compile", "load")

@@ -1,33 +1,41 @@
-"""From a user's model to something that runs, for one set of input shapes."""
+"""`compile`: from a user's model to something that runs."""
 
 from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Callable, Iterator, Sequence
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import replace
+from functools import cache, lru_cache
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Protocol
 
 import tvm
-from tvm import relax
+from tvm.ir.transform import PassContext
 from tvm.target import Target
 
-from .deploy import cpu, gpu
+from ._tvm.relax import fresh_outputs, relinked
+from ._tvm.runtime import release_idle_memory
+from .deploy import cpu, gpu, profile
 from .deploy.bundle import Bundle
 from .deploy.library import Manifest, Unlinked, with_manifest
+from .dump import Dump
 from .errors import Error, reported_as
 from .fold.plan import Options
 from .fold.report import Report, joined
+from .interrupts import interruptible
 from .kernels.kernel import KernelCall
 from .relax.graph import with_defaults
 from .relax.pipeline import Pipeline
 from .relax.program import RelaxProgram
-from .runtime.runner import Runner
+from .runtime.model import Build, Model, of_build
+from .runtime.threads import check_threads
 from .signature import Signature
+
+_SHAPES_KEPT = 8
 
 
 class Program(Protocol):
@@ -86,28 +94,90 @@ def as_onnx(source: Any) -> Any:
     return source
 
 
-@dataclass(eq=False)
-class Build:
-    manifest: Manifest
-    module: tvm.runtime.Module
-    content: Callable[[], Unlinked | bytes]
-    """Gives what `save` writes."""
-    claimed: Sequence[KernelCall] = ()
+@interruptible()
+def compile(
+    model: Any,
+    target: str | os.PathLike[str] | Target = "host",
+    input_shapes: Mapping[str, Sequence[int]] | None = None,
+    threads: int | None = None,
+    zero_variance: str = "keep",
+) -> Model:
+    """Compile an ONNX or a .pt2 file, an `onnx.ModelProto`, a `torch.export` program or Relax.
 
-    def __post_init__(self) -> None:
-        self.runner = Runner(self.manifest, self.module)
+    `target` is a profile's name, a profile's path or a TVM target. `input_shapes` fixes open
+    dimensions by input name; if some stay open, `run` builds for each new shape on first use.
+    `threads` defaults to every core that the process may use. `zero_variance="repair"` gives a
+    BatchNorm's dead channels the mean variance of the others, which can change results.
+    """
+    return compile_program(read_program(model), target, input_shapes, threads, zero_variance)
 
 
-def build(program: Program, signature: Signature, target: Target, options: Options) -> Build:
-    with _lowered(program, signature, target, options, for_bundle=False) as lowered:
-        module, report, claimed = lowered
-        features = tuple(cpu.features(target))
+def compile_program(
+    program: Program,
+    target: str | os.PathLike[str] | Target,
+    input_shapes: Mapping[str, Sequence[int]] | None,
+    threads: int | None,
+    zero_variance: str,
+    dump: Dump | None = None,
+) -> Model:
+    check_threads(threads)
+    options = Options(zero_variance=zero_variance)
+    resolved = profile.resolve(target)
+    signature = program.signature.with_shapes({} if input_shapes is None else input_shapes)
+    if not cpu.runs_here(resolved):
+        signature.require_fixed()
+    if signature.is_fixed:
+        return of_build(build(program, signature, resolved, options, dump), threads)
+    report = cache(lambda: program.report(signature, options))
+    context = PassContext.current()
+
+    @interruptible()
+    def build_later(fixed: Signature) -> Build:
+        with nullcontext() if context.same_as(PassContext.current()) else context:
+            return build(program, fixed, resolved, options)
+
+    return Model(signature, _keeping(build_later), report, threads)
+
+
+def _keeping(build_for: Callable[[Signature], Build]) -> Callable[[Signature], Build]:
+    """Keep the latest builds. Threads that ask for the same new shape share one."""
+    lock = threading.Lock()
+
+    @lru_cache(_SHAPES_KEPT)
+    def kept(signature: Signature) -> Build:
+        release_idle_memory()
+        return build_for(signature)
+
+    def locked(signature: Signature) -> Build:
+        with lock:
+            return kept(signature)
+
+    return locked
+
+
+def build(
+    program: Program,
+    signature: Signature,
+    target: Target,
+    options: Options,
+    dump: Dump | None = None,
+) -> Build:
+    with _lowered(program, signature, target, options, False, dump) as (module, report, calls):
         if arch := gpu.architecture(target):
             gpu.prefer_nvcc()
-        manifest = Manifest(signature, report, cpu.architecture(target), features, arch)
-        module = with_manifest(module, manifest)
+        is_fresh = fresh_outputs(module["main"])
+        fresh = tuple(
+            i for i, yes in enumerate(is_fresh) if yes and len(is_fresh) == len(signature.outputs)
+        )
+        machine = cpu.architecture(target), tuple(cpu.features(target)), arch
+        module = with_manifest(module, manifest := Manifest(signature, report, *machine, fresh))
         executable = tvm.compile(module, target, relax_pipeline=None)
-    return Build(manifest, executable.mod, partial(_relinked, module, executable, target), claimed)
+    return Build(
+        manifest,
+        executable.mod,
+        lambda: Unlinked(relinked(module, executable, target), target),
+        calls,
+    )
 
 
 def build_bundle(
@@ -117,35 +187,32 @@ def build_bundle(
     options: Options,
     name: str,
     threads: int | None,
+    dump: Dump | None = None,
 ) -> tuple[Bundle, Report]:
-    """The same as C that needs no runtime. Its arena has scratch for `threads` threads."""
-    with _lowered(program, signature, target, options, for_bundle=True) as (module, report, _):
+    """The model as C that needs no runtime. Its arena has scratch for `threads` threads."""
+    with _lowered(program, signature, target, options, True, dump) as (module, report, _):
         return Bundle.of(module, signature, target, name, threads), report
 
 
 @contextmanager
 def _lowered(
-    program: Program, signature: Signature, target: Target, options: Options, for_bundle: bool
+    program: Program,
+    signature: Signature,
+    target: Target,
+    options: Options,
+    for_bundle: bool,
+    dump: Dump | None,
 ) -> Iterator[tuple[tvm.IRModule, Report, list[KernelCall]]]:
     """The module after our passes, inside the context in which to generate its code."""
     module, report = program.folded(signature, options)
-    passes: tvm.transform.Pass = Pipeline(replace(options, fold=False), for_bundle)
+    after_phase = dump.phase if dump else None
+    passes: tvm.transform.Pass = Pipeline(replace(options, fold=False), for_bundle, after_phase)
     # `Model.run` checks the inputs. Without its own checks a kernel builds in half the time. But a
     # second context would start and end the caller's instruments again, which resets some.
-    is_watched = bool(tvm.transform.PassContext.current().instruments)
+    is_watched = bool(PassContext.current().instruments)
     context = nullcontext() if is_watched else with_defaults({"tirx.disable_assert": True})
     with reported_as("TVM cannot compile the model"), target, context:
         module = passes(module)
-        yield module, joined(report, Report(warnings=passes.shape_warnings)), passes.claimed
-
-
-def _relinked(module: tvm.IRModule, executable: tvm.runtime.Executable, target: Target) -> Unlinked:
-    """The same kernels under new bytecode.
-
-    Running an executable marks each of its constants. Saved after that, it logs a line for each,
-    and so does every process that loads it.
-    """
-    bytecode = relax.ExecBuilder()
-    relax._ffi_api.VMCodeGen(bytecode, module)
-    (kernels,) = executable.mod.imports
-    return Unlinked(relax._ffi_api.VMLink(bytecode, target, kernels, [], {}), target)
+        if dump:
+            dump.kernels(module, passes.calls, target, for_bundle)
+        yield module, joined(report, Report(warnings=passes.shape_warnings)), passes.calls

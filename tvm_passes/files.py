@@ -1,4 +1,4 @@
-"""Writing a file whole or not at all, and never over an input."""
+"""Writing files whole or not at all, and never over an input or someone else's file."""
 
 from __future__ import annotations
 
@@ -6,11 +6,14 @@ import errno
 import os
 import shutil
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
 from .errors import Error, reported_as
+
+MARK = "Written by tvm-passes"
+"""A file in a bundle or a dump holds this, and so may be replaced."""
 
 
 def is_stream(path: Path) -> bool:
@@ -89,3 +92,50 @@ def replacing(path: Path) -> Iterator[Path]:
         with tempfile.TemporaryDirectory(prefix=".tvm-passes-", dir=nearest_folder(path)) as name:
             yield (draft := Path(name, f"draft{path.suffix}"))
             move_into_place(draft, path.resolve())
+
+
+def check_folder(what: str, folder: Path, names: Iterable[str]) -> None:
+    """That writing `names` in `folder` would replace no file but our own."""
+    with reported_as(f"cannot write {folder}"):
+        if folder.exists() and not folder.is_dir():
+            raise Error(f"cannot write {what} to {folder}: it is a file")
+        nearest_folder(folder / "file")
+        for path in (folder / name for name in names):
+            if path.exists() and not (path.is_file() and MARK.encode() in path.read_bytes()):
+                raise Error(f"{path} was not written by tvm-passes: move it, or use another folder")
+
+
+def replacing_files(folder: Path, files: Sequence[Path]) -> None:
+    """Copy `files` into `folder`: all of them, or none."""
+    folder, is_new = folder.resolve(), not folder.exists()
+    with (
+        reported_as(f"cannot write {folder}"),
+        tempfile.TemporaryDirectory(
+            prefix=".tvm-passes-", dir=nearest_folder(folder / "file")
+        ) as spare,
+    ):
+        new, old = Path(spare, "new"), Path(spare, "old")
+        new.mkdir()
+        for file in files:
+            shutil.copy(file, new)
+        if is_new:
+            move_into_place(new, folder)
+        else:
+            old.mkdir()
+            _swap([file.name for file in files], folder, new, old)
+
+
+def _swap(names: Sequence[str], folder: Path, new: Path, old: Path) -> None:
+    try:
+        for name in names:
+            if (folder / name).exists():
+                shutil.copymode(folder / name, new / name)
+                (folder / name).rename(old / name)
+            (new / name).rename(folder / name)
+    except BaseException:
+        for name in names:
+            if (old / name).exists():
+                (old / name).replace(folder / name)
+            elif not (new / name).exists():
+                (folder / name).unlink()
+        raise

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import tvm
 
-from ._tvm import HAS_RELAY, keeping_errors, wrong_line
+from ._tvm import HAS_RELAY, keeping_errors, wrong_version
 from .fold.plan import Options
 from .fold.report import Report
 
@@ -31,7 +31,7 @@ class _BatchNormPass:
     @keeping_errors()
     def transform_module(self, module: tvm.IRModule, _: tvm.transform.PassContext) -> tvm.IRModule:
         if HAS_RELAY and any("relax" in type(f).__module__ for f in module.functions.values()):
-            raise wrong_line("folding a Relax module")
+            raise wrong_version("folding a Relax module")
         if self._params:
             module = bind_params(module, self._params)
         module, self.report = rewrite_batch_norms(module, self._options)

@@ -98,7 +98,7 @@ def test_a_library_that_cannot_run_is_refused(saved, tmp_path, damage, message):
 def test_a_cpu_without_the_instructions_refuses_to_load_or_run(tmp_path):
     model = tvm_passes.compile(ONNX, target="x86-64-v4")
     model.save(tmp_path / "wide.so")
-    with mock.patch.object(cpu, "_host_features", return_value={"avx512f": False}):
+    with mock.patch.object(cpu, "host_features", return_value={"avx512f": False}):
         with pytest.raises(tvm_passes.Error, match="lacks: avx512f"):
             tvm_passes.load(tmp_path / "wide.so")
         with pytest.raises(tvm_passes.Error, match="lacks: avx512f"):

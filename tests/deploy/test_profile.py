@@ -21,7 +21,7 @@ def test_older_instruction_sets_give_the_same_results(target):
 
 
 def test_the_host_target_leaves_out_what_a_hypervisor_hides():
-    with mock.patch.object(cpu, "_host_features", return_value={"avx": False}):
+    with mock.patch.object(cpu, "host_features", return_value={"avx": False}):
         assert Machine.of(resolve("host")).vector_bytes == 16
 
 

@@ -8,8 +8,8 @@ from onnx import helper
 import tvm_passes
 from tests import reference
 from tests.support import assert_close, check, inputs_for, kernels
+from tvm_passes._tvm.onnx import CONVERTERS
 from tvm_passes.compare.net import Net, Tensor
-from tvm_passes.onnx.converters import tvm_converters
 
 
 def test_records_use_the_models_own_names():
@@ -213,7 +213,7 @@ def test_invalid_nodes(message):
 
 
 def test_a_converter_of_tvms_that_makes_the_wrong_type_is_caught():
-    net, converters = Net(), tvm_converters.CONVERTERS
+    net, converters = Net(), CONVERTERS
     model = net.model(net.op("Transpose", net.input(2, 3), name="f"))
     with (
         mock.patch.dict(converters, Transpose=converters["Relu"]),

@@ -1,4 +1,7 @@
-"""The only package that knows which TVM is installed: today's, with Relax, or one with Relay."""
+"""All that differs between the two versions of TVM, and every use of its private parts.
+
+This module has one name for each thing that TVM 0.27 (Relax) and 0.19 (Relay) spell differently.
+"""
 
 from __future__ import annotations
 
@@ -16,43 +19,45 @@ from ..errors import Error
 HAS_RELAY = find_spec("tvm.relay") is not None
 
 if TYPE_CHECKING or not HAS_RELAY:
-    from . import v0_27 as _line
+    from . import v0_27 as _version
 else:
-    from . import v0_19 as _line
+    from . import v0_19 as _version
 
-tir: Any = _line.tir
+tir: Any = _version.tir
 Expr: TypeAlias = Any
 """A scalar expression, or a Python number that stands for one."""
 Block: TypeAlias = Any
 Loop: TypeAlias = Any
 PrimFunc: TypeAlias = Any
 Schedule: TypeAlias = Any
-BlockNode: Any = _line.BlockNode
-Allocation: Any = _line.Allocation
-ScheduleError = _line.scheduling.schedule.ScheduleError
-Call, Load = _line.Call, _line.Load
-dtype_of, get_block = _line.dtype_of, _line.get_block
-map_nodes, nodes_of = _line.map_nodes, _line.nodes_of
-buffer, allocating, arguments = _line.buffer, _line.allocating, _line.arguments
-NO_ALIAS, loaded, rooted = _line.NO_ALIAS, _line.loaded, _line.rooted
-Analyzer, barrier, prefetch = _line.Analyzer, _line.barrier, _line.prefetch
-sealed, opaque, is_valid_cpu = _line.sealed, _line.opaque, _line.is_valid_cpu
+BlockNode: Any = _version.BlockNode
+Allocation: Any = _version.Allocation
+ScheduleError = _version.scheduling.schedule.ScheduleError
+Call, Load = _version.Call, _version.Load
+dtype_of, get_block = _version.dtype_of, _version.get_block
+map_nodes, nodes_of = _version.map_nodes, _version.nodes_of
+buffer, allocating, arguments = _version.buffer, _version.allocating, _version.arguments
+NO_ALIAS, loaded, rooted = _version.NO_ALIAS, _version.loaded, _version.rooted
+Analyzer, barrier, prefetch = _version.Analyzer, _version.barrier, _version.prefetch
+sealed, opaque, is_valid_cpu = _version.sealed, _version.opaque, _version.is_valid_cpu
 
+ON_STACK = "disable_lower_builtin"
+"""The annotation that keeps an allocation from TVM's workspace allocator."""
 _STACK_ELEMENTS = 4096
 _LOWER_BLOCKS = tvm.transform.Sequential(
     [
-        _line.scheduling.transform.LowerInitBlock(),
-        _line.scheduling.transform.PlanAndUpdateBufferAllocationLocation(),
-        _line.scheduling.transform.ConvertBlocksToOpaque(),
-        _line.scheduling.transform.CompactBufferAllocation(),
-        _line.scheduling.transform.LowerMatchBuffer(),
-        _line.scheduling.transform.LowerOpaqueBlock(),
+        _version.scheduling.transform.LowerInitBlock(),
+        _version.scheduling.transform.PlanAndUpdateBufferAllocationLocation(),
+        _version.scheduling.transform.ConvertBlocksToOpaque(),
+        _version.scheduling.transform.CompactBufferAllocation(),
+        _version.scheduling.transform.LowerMatchBuffer(),
+        _version.scheduling.transform.LowerOpaqueBlock(),
     ]
 )
 
 
-def wrong_line(name: str) -> Error:
-    """For a feature of the line that the installed TVM is not of."""
+def wrong_version(name: str) -> Error:
+    """For a feature that needs the other version of TVM."""
     if HAS_RELAY:
         return Error(
             f"{name} needs the Relax of TVM 0.27, and TVM {tvm.__version__} is installed: use "
@@ -65,20 +70,20 @@ def wrong_line(name: str) -> Error:
 
 
 def unavailable(name: str) -> Any:
-    """Stands in for such a function or class."""
+    """Stands in for a function or a class that needs the other version of TVM."""
 
     def refuse(*args: Any, **kwargs: Any) -> NoReturn:
-        raise wrong_line(name)
+        raise wrong_version(name)
 
     return refuse
 
 
-@_line.register_error
+@_version.register_error
 class TvmPassesError(Error):
     """TVM rebuilds an exception that leaves a pass from the name of its class."""
 
 
-_line.register_error("KeyboardInterrupt", KeyboardInterrupt)
+_version.register_error("KeyboardInterrupt", KeyboardInterrupt)
 
 
 @contextmanager
@@ -107,7 +112,7 @@ def prim_func(tensors: Sequence[te.Tensor]) -> PrimFunc:
 
 
 def schedule_of(func: PrimFunc) -> Schedule:
-    return _line.scheduling.Schedule(func, error_render_level="fast")
+    return _version.scheduling.Schedule(func, error_render_level="fast")
 
 
 def contains(
@@ -142,10 +147,10 @@ def on_stack(func: PrimFunc) -> PrimFunc:
     """
 
     def marked(node: Any) -> Any:
-        sizes = (int(n) if isinstance(n, tir.IntImm) else math.inf for n in _line.shape_of(node))
+        sizes = (int(n) if isinstance(n, tir.IntImm) else math.inf for n in _version.shape_of(node))
         if math.prod(sizes) > _STACK_ELEMENTS:
             return node
-        return _line.annotated(node, {"disable_lower_builtin": tir.const(True)})
+        return _version.annotated(node, {ON_STACK: tir.const(True)})
 
     return map_nodes(func, Allocation, marked)
 

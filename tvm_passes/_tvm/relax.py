@@ -2,8 +2,18 @@
 
 from __future__ import annotations
 
-from tvm import relax
+from collections.abc import Callable
 
+import tvm
+from tvm import relax
+from tvm.relax.backend.cpu_generic import pipeline as cpu_pipeline
+from tvm.relax.backend.cuda import pipeline as cuda_pipeline
+from tvm.target import Target
+
+from . import operator
+
+PHASES = {"llvm": cpu_pipeline, "cuda": cuda_pipeline}
+"""For each kind of target, a module with the phases of TVM's default pipeline."""
 _FIRST_GPU = 2, 0
 """As DLPack numbers it."""
 
@@ -16,3 +26,60 @@ def read_on_host(vector: relax.Expr) -> relax.Expr:
     """A vector of one int64, on any device, as a shape. The host waits for it."""
     ty = relax.ShapeType(ndim=1)
     return relax.call_pure_packed("vm.builtin.tensor_to_shape", vector, ty_args=ty)
+
+
+def is_builtin(name: str) -> bool:
+    """Whether a function that the virtual machine calls is its own, and no kernel."""
+    return name.startswith(("vm.builtin.", "runtime."))
+
+
+def fresh_outputs(main: relax.Function) -> list[bool]:
+    """For each tensor that `main`, lowered for the virtual machine, returns: whether each call
+    allocates it for that output alone. An input, a constant or a repeated output is not fresh."""
+    storages: dict[relax.Expr, list[relax.Var | None]] = {}
+
+    def storages_of(value: relax.Expr) -> list[relax.Var | None]:
+        """One for each tensor in `value`. None if it is not known."""
+        callee = getattr(value.op, "global_symbol", "") if isinstance(value, relax.Call) else ""
+        if isinstance(value, relax.Tuple):
+            return [storage for field in value.fields for storage in storages_of(field)]
+        if operator(value) == "alloc_tensor" or callee == "vm.builtin.reshape":
+            return storages_of(value.args[0])
+        return storages.get(value, [None])
+
+    for var, value in ((b.var, b.value) for block in main.body.blocks for b in block.bindings):
+        storages[var] = [var] if operator(value) == "alloc_storage" else storages_of(value)
+    outputs = storages_of(main.body.body)
+    return [storage is not None and outputs.count(storage) == 1 for storage in outputs]
+
+
+def relinked(
+    module: tvm.IRModule, executable: tvm.runtime.Executable, target: Target
+) -> tvm.runtime.Module:
+    """The executable's kernels under new bytecode.
+
+    Running an executable marks each of its constants. Saved after that, it logs a line for each,
+    and so does every process that loads it.
+    """
+    bytecode = relax.ExecBuilder()
+    relax._ffi_api.VMCodeGen(bytecode, module)
+    (kernels,) = executable.mod.imports
+    return relax._ffi_api.VMLink(bytecode, target, kernels, [], {})
+
+
+def register_pipeline(name: str, factory: Callable[[], tvm.transform.Pass]) -> None:
+    """TVM's own raises if the name is taken, as it is when a module is loaded again."""
+    if name not in relax.pipeline.PIPELINE_MAP:
+        relax.register_pipeline(name)(factory)
+
+
+def sequence(builder: relax.BlockBuilder, emit: Callable[[], relax.Expr]) -> relax.SeqExpr:
+    """What `emit` adds to `builder`, and the value that it returns, as a branch or a body."""
+    builder._begin_binding_block()
+    try:
+        # A result that has a name keeps it.
+        result = emit()
+        result = result if isinstance(result, relax.Var) else builder.emit(result)
+    finally:
+        block = builder._end_block()
+    return relax.SeqExpr([block], result)

@@ -1,4 +1,4 @@
-"""TVM 0.19. Each name does what it does in `today.py`."""
+"""TVM 0.19. Each name does what it does in `v0_27.py`."""
 
 from __future__ import annotations
 
@@ -20,6 +20,11 @@ Call = tir.Call
 Load = tir.BufferLoad
 register_error = tvm.error.register_error
 get_block = tir.Schedule.get_block
+
+
+def type_if_inferred(expr: Any) -> Any:
+    """A Relay expression's `checked_type`, which raises if there is none, or else None."""
+    return expr._checked_type_
 
 
 def is_valid_cpu(name: str, triple: str) -> bool:

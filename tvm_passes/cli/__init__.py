@@ -6,7 +6,7 @@ import signal
 import sys
 from typing import TYPE_CHECKING, NoReturn
 
-from .._tvm import HAS_RELAY, wrong_line
+from .._tvm import HAS_RELAY, wrong_version
 from ..errors import Error
 from ..interrupts import interruptible
 
@@ -33,7 +33,7 @@ def _app() -> typer.Typer:
 def main() -> None:
     """Exit 0 on success, 1 if results differ, and 2 on bad input, with one line on stderr."""
     if HAS_RELAY:
-        _refuse(str(wrong_line("the command line")))
+        _refuse(str(wrong_version("the command line")))
     try:
         with interruptible():
             arguments = sys.argv[1:] or ["--help"]

@@ -10,6 +10,7 @@ import typer
 from ..build import build_bundle
 from ..deploy import bundle, library, profile, toolchain
 from ..deploy.bundle.source import identifier
+from ..dump import dumping
 from ..errors import Error
 from ..files import is_stream
 from ..fold.plan import Options
@@ -26,6 +27,10 @@ Destination = Annotated[
 Name = Annotated[
     str | None, typer.Option(help="Begins a bundle's file and C names. By default, the model's.")
 ]
+DumpFolder = Annotated[
+    Path | None,
+    typer.Option(metavar="DIR", help="Write the IR after each phase, the plans and the assembly."),
+]
 
 
 def compile(
@@ -37,6 +42,7 @@ def compile(
     threads: options.Threads = None,
     zero_variance: options.ZeroVariance = "keep",
     name: Name = None,
+    dump: DumpFolder = None,
 ) -> None:
     """Compile a model into a library for TVM's runtime, or a folder of C that needs no runtime."""
     path, resolved = Path(out), profile.resolve(target)
@@ -47,7 +53,9 @@ def compile(
             raise Error("--name is for a C bundle, and -o names a library")
         options.check_output(path, model, inputs, target)
         library.linker(resolved)
-        job = options.prepare(model, input_shapes, inputs, threads, zero_variance, target)
+        with dumping(dump) as files:
+            settings = threads, zero_variance, target, files
+            job = options.prepare(model, input_shapes, inputs, *settings)
         with output.working("Linking", "Linked"):
             job.model.save(path)
         with output.beside(path):
@@ -61,9 +69,9 @@ def compile(
     compiler, program = toolchain.find(resolved), ModelFile(model).program()
     signature, _ = options.shaped(program.signature, input_shapes, inputs)
     signature.require_fixed()
-    with output.working("Compiling", "Compiled"):
-        settings = Options(zero_variance=zero_variance)
-        built, report = build_bundle(program, signature, resolved, settings, name, threads)
+    with dumping(dump) as files, output.working("Compiling", "Compiled"):
+        folding = Options(zero_variance=zero_variance)
+        built, report = build_bundle(program, signature, resolved, folding, name, threads, files)
     with output.working(f"Linking with {compiler.name}", "Linked"):
         built.write(path, compiler)
     output.summarize(report)

@@ -12,10 +12,12 @@ from typing import Annotated, TypeVar
 import numpy as np
 import typer
 
+from ..build import compile_program
 from ..compare.accuracy import seeded
+from ..dump import Dump
 from ..errors import Error
 from ..files import check_writable
-from ..runtime.model import Model, compile_program, load
+from ..runtime.model import Model, load
 from ..signature import Signature
 from . import arrays
 from .model_file import ModelFile
@@ -132,12 +134,13 @@ def prepare(
     threads: int | None = None,
     zero_variance: str = "keep",
     target: str = "host",
+    dump: Dump | None = None,
 ) -> Job:
     program = (file := ModelFile(path)).program()
     inputs, is_seeded = example_inputs(program.signature, shapes, files)
     with working("Compiling", "Compiled"):
         sizes = {name: x.shape for name, x in inputs.items()}
-        model = compile_program(program, target, sizes, threads, zero_variance)
+        model = compile_program(program, target, sizes, threads, zero_variance, dump)
     return Job(file, model, inputs, is_seeded, threads)
 
 

@@ -11,8 +11,9 @@ from typing import Any
 import tvm
 from tvm import relax
 
-from ..build import Build
+from .._tvm.relax import is_builtin
 from ..kernels.kernel import KernelCall
+from ..runtime.model import Build
 from ..sizes import size_in_bytes
 from .peers import Inputs
 
@@ -40,7 +41,7 @@ def kernel_times(built: Build, inputs: Inputs) -> list[KernelTime]:
     runs: list[list[float]] = []
 
     def watch(_: Any, name: str, is_before: bool, __: Any, *args: Any) -> None:
-        if name.startswith(("vm.builtin.", "runtime.")):
+        if is_builtin(name):
             return
         if is_before and len(runs) == 1:
             tensors = (x for x in args if isinstance(x, tvm.runtime.Tensor))
@@ -60,7 +61,7 @@ def kernel_times(built: Build, inputs: Inputs) -> list[KernelTime]:
     seen = Counter[str]()
     for i, (name, size) in enumerate(calls):
         # The slices of a batch make the same calls over again.
-        claims = [claim for claim in built.claimed if claim.function == name]
+        claims = [claim for claim in built.calls if claim.function == name]
         number = seen[name] % len(claims) if claims else seen[name]
         claim = claims[number] if claims else KernelCall(name, name)
         row = found.setdefault((name, number), KernelTime(claim.kernel, claim.layers))

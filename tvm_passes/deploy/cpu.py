@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable
-from functools import cache
 
-import tvm
 from tvm.target import Target, codegen
 
+from .._tvm.runtime import host_features
 from ..errors import Error
 
 _EMITTED = re.compile(
@@ -22,13 +21,6 @@ _FAMILIES = (
     (r"amd64", "x86_64"),
     (r"i[3-6]86", "i386"),
 )
-
-
-@cache
-def _host_features() -> dict[str, bool]:
-    """What the CPU reports, which under a hypervisor can be less than its name implies."""
-    features = tvm.get_global_func("tvm.codegen.llvm.GetHostCPUFeatures")()
-    return {str(name): bool(int(present)) for name, present in features.items()}
 
 
 def host(target: Target) -> Target:
@@ -60,7 +52,7 @@ def features(target: Target) -> list[str]:
 
 
 def lacking(needed: Iterable[str]) -> list[str]:
-    return [feature for feature in needed if not _host_features().get(feature, True)]
+    return [feature for feature in needed if not host_features().get(feature, True)]
 
 
 def check_runs_here(arch: str, needed: Iterable[str]) -> None:

@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import io
 import os
 import shutil
-import struct
 from pathlib import Path
 
 import tvm
 from tvm.target import Target
 
 from ..errors import Error
-from . import objects, tools
+from . import tools
 
 
 def architecture(target: Target) -> str:
@@ -39,38 +37,9 @@ def prefer_nvcc() -> None:
         os.environ.setdefault("TVM_CUDA_COMPILE_MODE", "nvcc")
 
 
-def machine_code(source: bytes, arch: str, folder: Path) -> bytes:
-    """With PTX too, which the driver of a later GPU can compile."""
+def compiled(kind: str, arch: str, folder: Path, source: bytes) -> bytes:
+    """As "ptx", or as a "fatbin": machine code, and PTX for the driver of a later GPU."""
     (folder / "kernels.cu").write_bytes(source)
-    command = "nvcc", "--fatbin", "-O3", f"-arch={arch}", "kernels.cu"
+    command = "nvcc", f"--{kind}", "-O3", f"-arch={arch}", "kernels.cu"
     tools.call(f"nvcc cannot compile the kernels for {arch}", command, folder)
-    return (folder / "kernels.fatbin").read_bytes()
-
-
-def _sized(content: bytes) -> bytes:
-    return struct.pack("<Q", len(content)) + content
-
-
-def with_machine_code(module: tvm.runtime.Module, arch: str, folder: Path) -> bytes:
-    """`module` serialized, with machine code where TVM would leave CUDA source.
-
-    It compiles only on a machine with a driver. Its format is two lists of numbers and then each
-    module's kind and bytes. A CUDA module's bytes begin with its format and end with its code.
-    """
-    stream = io.BytesIO(objects.serialized(module)[8:])
-    kernels = (part for part in objects.modules_in(module) if part.kind == "cuda")
-    sources = [part.inspect_source("cuda").encode() for part in kernels]
-
-    def read(size: int = 1) -> bytes:
-        header = stream.read(8)
-        return header and header + stream.read(size * struct.unpack("<Q", header)[0])
-
-    parts, cuda = [read(8), read(8)], _sized(b"cuda")
-    while kind := read():
-        parts += [kind] if kind == _sized(b"_lib") else [kind, read()]
-        if kind == cuda and (content := parts[-1][8:]).startswith(cuda):
-            source = next(each for each in sources if content.endswith(_sized(each)))
-            code = machine_code(source, arch, folder)
-            functions = content[len(cuda) : -len(_sized(source))]
-            parts[-1] = _sized(_sized(b"cubin") + functions + _sized(code))
-    return _sized(b"".join(parts))
+    return (folder / f"kernels.{kind}").read_bytes()

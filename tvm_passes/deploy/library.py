@@ -11,12 +11,14 @@ import re
 import shutil
 import struct
 from dataclasses import asdict, dataclass
+from functools import partial
 from pathlib import Path
 
 import tvm
 from tvm import relax
 from tvm.target import Target
 
+from .._tvm.codegen import serialized, with_machine_code
 from ..errors import Error, reported_as
 from ..files import is_stream, replacing, temporary_folder
 from ..fold.report import Report, report_from_dict
@@ -35,6 +37,8 @@ class Manifest:
     architecture: str
     cpu_features: tuple[str, ...]
     gpu: str = ""
+    fresh_outputs: tuple[int, ...] = ()
+    """Those that each call allocates for themselves alone, so that they need no copy."""
 
     def device(self) -> tvm.runtime.Device:
         """Where the model runs, if this machine can run it."""
@@ -51,6 +55,7 @@ class Manifest:
                 "cpu_features": self.cpu_features,
                 "gpu": self.gpu,
                 **asdict(self.signature),
+                "fresh_outputs": self.fresh_outputs,
                 "report": self.report.to_dict(),
             }
         )
@@ -83,9 +88,9 @@ class Unlinked(relax.VMExecutable):
         with temporary_folder() as folder:
             rest: bytes | memoryview
             if (arch := gpu.architecture(self.target)) and shutil.which("nvcc"):
-                rest = gpu.with_machine_code(self.mod, arch, folder)
+                rest = with_machine_code(self.mod, partial(gpu.compiled, "fatbin", arch, folder))
             else:
-                rest = objects.serialized(self.mod)
+                rest = serialized(self.mod)
             parts = objects.write_objects(self.mod, rest, folder)
             compiler.cc(folder, "-shared", "-fPIC", "-o", path.absolute(), *parts, "-lm")
 
@@ -141,4 +146,5 @@ def _manifest(content: bytes, path: Path) -> Manifest:
         data["architecture"],
         tuple(data["cpu_features"]),
         data.get("gpu", ""),
+        tuple(data.get("fresh_outputs", ())),
     )

@@ -4,26 +4,12 @@ from __future__ import annotations
 
 import os
 import resource
-from collections.abc import Iterator
 from pathlib import Path
 
 import tvm
 
+from .._tvm.codegen import INCLUDE_SERIALIZED, modules_in
 from ..errors import Error
-
-_INCLUDING = """\
-.section .rodata
-.balign 64
-.global __tvm_ffi__library_bin
-__tvm_ffi__library_bin: .incbin "imports.bin"
-.section .note.GNU-stack, "", %progbits
-"""
-
-
-def modules_in(module: tvm.runtime.Module) -> Iterator[tvm.runtime.Module]:
-    yield module
-    for imported in module.imports:
-        yield from modules_in(imported)
 
 
 def object_code(module: tvm.runtime.Module) -> bytes:
@@ -39,15 +25,10 @@ def object_code(module: tvm.runtime.Module) -> bytes:
         return file.read()
 
 
-def serialized(module: tvm.runtime.Module) -> memoryview:
-    """All that is not machine code for the CPU, weights included, as TVM's loader reads it."""
-    return tvm.get_global_func("runtime.ModulePackImportsToTensor")(module).numpy().data
-
-
 def write_objects(module: tvm.runtime.Module, rest: bytes | memoryview, folder: Path) -> list[str]:
     """The names of the files to link in `folder`. `rest` is the module, `serialized`."""
     (folder / "imports.bin").write_bytes(rest)
-    (folder / "imports.s").write_text(_INCLUDING)
+    (folder / "imports.s").write_text(INCLUDE_SERIALIZED)
     names = ["imports.s"]
     for i, part in enumerate(modules_in(module)):
         if part.kind == "llvm":

@@ -59,7 +59,7 @@ def _nodes(graph: ir.Graph) -> Iterator[ir.Node]:
 def _check_importable(model: ir.Model, nodes: list[ir.Node]) -> None:
     """Name at once every operator that can be neither converted nor folded away."""
     variable = {v for graph in model.graphs() for v in graph.inputs if v.const_value is None}
-    converted = {*CONVERTERS, *tvm_converters.CONVERTERS, "If"}
+    converted = {*CONVERTERS, *tvm_converters.ALLOWED, "If"}
     missing: dict[str, list[str]] = {}
     for node in nodes:
         standard = is_standard(node)

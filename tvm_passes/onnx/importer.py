@@ -17,6 +17,7 @@ from onnx import helper, inliner
 from tvm import relax
 
 from .. import limits
+from .._tvm.relax import sequence
 from ..collector import collector_paused
 from ..errors import Error, reported_as
 from ..relax.canonical.float16 import widen_float16
@@ -121,7 +122,7 @@ class _Importer:
         if op in CONVERTERS:
             result = CONVERTERS[op](node)
             return result if isinstance(result, list) else [result]
-        if op in tvm_converters.CONVERTERS and is_typed:
+        if op in tvm_converters.ALLOWED and is_typed:
             return tvm_converters.convert(node, proto, expected)
         if has_definition(node.source) and is_typed:
             return self.spelled_out(node, proto, operands)
@@ -162,7 +163,7 @@ class _Importer:
             raise
         except Exception:
             # The evaluator fails on some valid nodes, and a converter explains invalid ones better.
-            if op in CONVERTERS or op in tvm_converters.CONVERTERS:
+            if op in CONVERTERS or op in tvm_converters.ALLOWED:
                 return None
             raise
 
@@ -190,11 +191,4 @@ class _Importer:
         return [unless(node, as_expr(y), is_other, problem) for y in _unpacked(node, body.body)]
 
     def body(self, graph: ir.Graph) -> relax.SeqExpr:
-        self.builder._begin_binding_block()
-        try:
-            # A result that has a name keeps it.
-            result = _packed(self.graph(graph))
-            result = result if isinstance(result, relax.Var) else self.builder.emit(result)
-        finally:
-            block = self.builder._end_block()
-        return relax.SeqExpr([block], result)
+        return sequence(self.builder, lambda: _packed(self.graph(graph)))

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import warnings
+from collections.abc import Callable
 
 import tvm
 from tvm import relax
-from tvm.relax.backend.cpu_generic import pipeline as cpu_pipeline
-from tvm.relax.backend.cuda import pipeline as cuda_pipeline
 from tvm.target import Target
 
 from .._tvm import Call, contains, keeping_errors, operator
+from .._tvm.relax import PHASES, register_pipeline
 from ..errors import Error
 from ..fold.plan import Options
 from ..fold.report import Report, joined
@@ -29,56 +29,61 @@ from .lower.concat_views import share_memory
 from .lower.fallback import fuse_ops, keep_scalars, schedule_rest
 from .lower.host import share_with_host
 from .lower.memory import plan_memory
-from .lower.target_workarounds import fit_to
+from .lower.target_workarounds import work_around_faults
 from .lower.wide_sums import widen_sums
 from .values import AVERAGE_POOLS, CONVS, MAX_POOLS, TRANSPOSED_CONVS, static_shape
 
 NAME = "tvm_passes"
-_TVMS = {"llvm": cpu_pipeline, "cuda": cuda_pipeline}
+Phases = dict[str, list[tvm.transform.Pass]]
 
 
-def _passes(target: Target, log: list[KernelCall], may_share: bool) -> list[tvm.transform.Pass]:
+def _phases(target: Target, log: list[KernelCall], may_share: bool) -> Phases:
     """From after the BatchNorms to a list of allocations and kernel calls."""
-    backend, stock, theirs = Backend.of(target), relax.transform, _TVMS[target.kind.name]
-    is_cpu = isinstance(backend.device, Machine)
-    return [
-        # Canonicalize
-        stock.ConvertToDataflow(min_size=1),
-        stock.CanonicalizeBindings(),
-        channels_first(),
-        canonicalize(),
-        widen_float16(),
-        stock.CanonicalizeBindings(),
-        # Our kernels
-        *([slice_batches(backend.device)] if isinstance(backend.device, Machine) else []),
-        claim(backend, log),
-        stock.InlinePrivateFunctions(),
-        stock.CanonicalizeBindings(),
-        # Fallback
-        widen_sums(),
-        keep_scalars(),
-        *([] if is_cpu else [share_with_host()]),
-        *theirs.library_dispatch_passes(target),
-        stock.LegalizeOps(),
-        stock.AnnotateTIROpPattern(),
-        stock.FoldConstant(),
-        fuse_ops(),
-        stock.FuseTIR(),
-        stock.DeadCodeElimination(),
-        # Lower. Reshapes become views, so they are not scheduled.
-        *theirs.dataflow_lower_passes(target),
-        *([share_memory()] if is_cpu and may_share else []),
-        stock.DeadCodeElimination(),
-        schedule_rest(backend),
-        *([fit_to(target)] if is_cpu else []),
-    ]
+    backend, tvms, default = Backend.of(target), relax.transform, PHASES[target.kind.name]
+    cpu = backend.device if isinstance(backend.device, Machine) else None
+    return {
+        "canonicalize": [
+            tvms.ConvertToDataflow(min_size=1),
+            tvms.CanonicalizeBindings(),
+            channels_first(),
+            canonicalize(),
+            widen_float16(),
+            tvms.CanonicalizeBindings(),
+        ],
+        "claim": [
+            *([slice_batches(cpu)] if cpu else []),
+            claim(backend, log),
+            tvms.InlinePrivateFunctions(),
+            tvms.CanonicalizeBindings(),
+        ],
+        "fallback": [
+            widen_sums(),
+            keep_scalars(),
+            *([] if cpu else [share_with_host()]),
+            *default.library_dispatch_passes(target),
+            tvms.LegalizeOps(),
+            tvms.AnnotateTIROpPattern(),
+            tvms.FoldConstant(),
+            fuse_ops(),
+            tvms.FuseTIR(),
+            tvms.DeadCodeElimination(),
+        ],
+        # Reshapes become views first, so that they are not scheduled.
+        "lower": [
+            *default.dataflow_lower_passes(target),
+            *([share_memory()] if cpu and may_share else []),
+            tvms.DeadCodeElimination(),
+            schedule_rest(backend),
+            *([work_around_faults(target)] if cpu else []),
+        ],
+    }
 
 
 def _for_virtual_machine(target: Target, has_branches: bool) -> list[tvm.transform.Pass]:
     ours = [plan_memory()] if target.kind.name == "llvm" else []
     return ours + [
         step
-        for step in _TVMS[target.kind.name].finalize_passes(target)
+        for step in PHASES[target.kind.name].finalize_passes(target)
         # That plan lets one branch use storage that only the other allocates, which crashes.
         if not (has_branches and step.info.name == "StaticPlanBlockMemory")
     ]
@@ -86,11 +91,17 @@ def _for_virtual_machine(target: Target, has_branches: bool) -> list[tvm.transfo
 
 @tvm.transform.module_pass(opt_level=0, name=NAME)
 class Pipeline:
-    def __init__(self, options: Options, for_bundle: bool = False) -> None:
+    def __init__(
+        self,
+        options: Options,
+        for_bundle: bool = False,
+        after_phase: Callable[[str, tvm.IRModule], None] | None = None,
+    ) -> None:
+        self._after_phase = after_phase or (lambda *_: None)
         self._options, self._for_bundle = options, for_bundle
         self.report = Report()
         self.shape_warnings: tuple[str, ...] = ()
-        self.claimed: list[KernelCall] = []
+        self.calls: list[KernelCall] = []
 
     @keeping_errors()
     def transform_module(self, module: tvm.IRModule, _: tvm.transform.PassContext) -> tvm.IRModule:
@@ -106,12 +117,15 @@ class Pipeline:
         self.report = joined(report, Report(warnings=self.shape_warnings))
         has_branches = any(contains(f, relax.If) for f in module.functions.values())
         may_share = not any(contains(f, Call, _aliases) for f in module.functions.values())
-        last = [] if self._for_bundle else _for_virtual_machine(target, has_branches)
-        self.claimed = []
+        self._after_phase("import", module)
+        self.calls = []
+        phases = _phases(target, self.calls, may_share)
+        if not self._for_bundle:
+            phases["memory"] = _for_virtual_machine(target, has_branches)
         with target:
-            return tvm.transform.Sequential([*_passes(target, self.claimed, may_share), *last])(
-                module
-            )
+            for name, passes in phases.items():
+                self._after_phase(name, module := tvm.transform.Sequential(passes)(module))
+        return module
 
 
 def _aliases(call: relax.Expr) -> bool:
@@ -143,5 +157,4 @@ def pipeline(zero_variance: str = "keep") -> tvm.transform.Pass:
     return Pipeline(Options(zero_variance=zero_variance))
 
 
-if NAME not in relax.pipeline.PIPELINE_MAP:
-    relax.register_pipeline(NAME)(pipeline)
+register_pipeline(NAME, pipeline)

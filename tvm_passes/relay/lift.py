@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from tvm import relay
 
+from .._tvm.v0_19 import type_if_inferred
 from ..fold import graph as facts
 from ..fold.affine import along
 from ..fold.graph import Node, Value
@@ -72,7 +73,7 @@ class Lifted:
 
 def _value(name: str, expr: Expr) -> Value:
     """Open sizes are not named in Relay, so none is known to equal another."""
-    shape = sizes(expr._checked_type_)
+    shape = sizes(type_if_inferred(expr))
     return Value(name, shape, "" if shape is None else dtype(expr))
 
 

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import re
 import threading
 from collections.abc import Iterator, Sequence
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -20,7 +18,6 @@ from ..kernels.specs.array import FLOATS
 _WORTH_SHARING = 64 << 10
 """Bytes. Copying a smaller array costs no more than sharing it."""
 _FLOATS = frozenset(map(tvm.DataType, FLOATS))
-_CALL = re.compile(r"call +vm\.builtin\.(\w+) +in: (.*?) *dst: (%\d+)")
 
 
 class Runner:
@@ -67,36 +64,15 @@ class Runner:
     def _on_gpu(self, i: int, result: Any) -> tvm.runtime.Tensor:
         if isinstance(result, tvm.runtime.ShapeTuple):
             return tvm.runtime.tensor(np.array(result, np.int64), self._local.device)
-        return result if i in self._made_anew else result.copyto(self._local.device)
+        return result if i in self.manifest.fresh_outputs else result.copyto(self._local.device)
 
     def _array(self, i: int, result: Any) -> np.ndarray:
         if isinstance(result, tvm.runtime.ShapeTuple):
             return np.array(result, np.int64)
-        if result.dtype in _FLOATS and i in self._made_anew and not self.manifest.gpu:
+        if result.dtype in _FLOATS and i in self.manifest.fresh_outputs and not self.manifest.gpu:
             view = np.from_dlpack(result)
             return view if view.nbytes >= _WORTH_SHARING and view.flags.writeable else view.copy()
         return result.numpy()
-
-    @cached_property
-    def _made_anew(self) -> set[int]:
-        """The outputs that each call allocates, unlike an input, a constant or a repeat."""
-        code = self.module["as_text"]().partition("@main:")[2].partition("\n\n")[0]
-        storages: dict[str, list[str | None]] = {}
-        """For each register, the storage of each tensor in it. None if that is not known."""
-        for name, text, result in _CALL.findall(code):
-            held = [storages.get(argument, [None]) for argument in text.split(", ")]
-            if name == "alloc_storage":
-                storages[result] = [result]
-            elif name in ("alloc_tensor", "reshape"):
-                storages[result] = held[0]
-            elif name == "make_tuple":
-                storages[result] = [storage for part in held for storage in part]
-            elif name != "null_value":
-                storages[result] = [None]
-        outputs = storages.get(code.split()[-1], [])
-        if "goto" in code or len(outputs) != len(self.manifest.signature.outputs):
-            return set()
-        return {i for i, storage in enumerate(outputs) if storage and outputs.count(storage) == 1}
 
 
 def _flattened(result: Any) -> Iterator[Any]:
@@ -105,8 +81,3 @@ def _flattened(result: Any) -> Iterator[Any]:
     else:
         for part in result:
             yield from _flattened(part)
-
-
-def release_idle_memory() -> None:
-    """TVM keeps each buffer that was freed for the next of the same size, which may never come."""
-    tvm.get_global_func("vm.builtin.memory_manager.clear")()

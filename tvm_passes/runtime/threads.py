@@ -14,14 +14,9 @@ from numbers import Integral
 from pathlib import Path
 from typing import TypeVar
 
-import tvm
-
+from .._tvm.runtime import pool_size, resize_pool
 from ..errors import Error
 
-_SHARE_THESE_CPUS = -3
-"""The only mode in which TVM pins no thread to one core and leaves the caller's affinity alone."""
-
-_pool_size = tvm.get_global_func("runtime.NumThreads")
 _applied = threading.local()
 T = TypeVar("T")
 
@@ -72,12 +67,11 @@ def use_threads(threads: int | None) -> None:
     cpus = os.sched_getaffinity(0)
     # Asking for the size first would create the pool, at a size that can never grow.
     last = getattr(_applied, "state", None)
-    if last and last == (cpus, threads, _pool_size()):
+    if last and last == (cpus, threads, pool_size()):
         return
     count = thread_count(threads)
-    configure = tvm.get_global_func("runtime.config_threadpool")
-    configure(_SHARE_THESE_CPUS, count, [str(cpu) for cpu in sorted(cpus)])
-    _applied.state = (cpus, threads, size := _pool_size())
+    resize_pool(count, cpus)
+    _applied.state = (cpus, threads, size := pool_size())
     if size < count:
         warnings.warn(
             f"running on {size} threads, not {count}: TVM had already made this thread's pool, "

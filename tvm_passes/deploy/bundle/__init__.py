@@ -11,15 +11,16 @@ import tvm
 from tvm.target import Target
 
 from ... import arena
+from ..._tvm.codegen import with_private_helpers
 from ...errors import Error
-from ...files import temporary_files
+from ...files import check_folder, replacing_files, temporary_files
 from ...kernels.cpu.machine import Machine
 from ...signature import Signature
 from .. import cpu
+from ..objects import object_code
 from ..toolchain import Toolchain
 from . import source
-from .folder import check_folder, replacing_files
-from .stages import Stage, write_object
+from .stages import Stage, generate
 from .steps import Port, Steps
 
 _MOST_BYTES = (2 << 30) - (64 << 20)
@@ -40,7 +41,7 @@ def check_target(target: Target) -> None:
 
 
 def check_destination(folder: Path, name: str) -> None:
-    check_folder(folder, file_names(name), source.MARK)
+    check_folder("a bundle", folder, file_names(name))
 
 
 @dataclass(frozen=True)
@@ -77,7 +78,8 @@ class Bundle:
         with temporary_files(), ExitStack() as on_failure:
             build = tempfile.TemporaryDirectory(prefix="tvm-passes-")
             on_failure.enter_context(build)
-            write_object(symbols, target, Path(build.name, "stages.o"))
+            code = with_private_helpers(object_code(generate(symbols, target)))
+            Path(build.name, "stages.o").write_bytes(code)
             weights.write(Path(build.name, "weights.bin"))
             for file, text in files.items():
                 Path(build.name, file).write_text(text, "ascii")

@@ -10,13 +10,13 @@ from string import Template
 
 from ...arena import ALIGNMENT, Block, aligned
 from ...errors import Error
+from ...files import MARK
 from ...kernels.cpu.conv.transforms import weight_transform
 from .stages import Stage
 from .steps import Place, Port, Steps, View
 from .weights import Constant, Weights
 
 FORMAT = 1
-MARK = "Written by tvm-passes"
 _LONGEST_NAME = 48
 _TAKEN = re.compile(
     r"\d.*|.{,2}|gcc|pthread|sched|atomic|errno|features|math|std.*|string|time|unistd"

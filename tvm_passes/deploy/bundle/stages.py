@@ -9,21 +9,17 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby
-from pathlib import Path
 from typing import Any
 
 import tvm
 from tvm import tirx as tir
 from tvm.target import Target
 
-from ..._tvm import PrimFunc, lower_blocks, map_nodes, nodes_of, operator
+from ..._tvm import ON_STACK, PrimFunc, lower_blocks, map_nodes, nodes_of, operator
+from ..._tvm.codegen import c_functions
 from ...errors import Error
 from ...kernels.guard import REPORT
 from ...sizes import size_in_bytes
-from ..objects import object_code
-
-_ON_STACK = "disable_lower_builtin"
-_STORAGE = ("tirx.FP8StorageLegalize", "tirx.BF16StorageLegalize")
 
 
 @dataclass(frozen=True, eq=False)
@@ -96,7 +92,7 @@ def _stage(kernel: PrimFunc, body: Any, tasks: int, shared: list[Any]) -> Stage:
     private = []
 
     def passed_in(allocation: Any) -> Any:
-        if _ON_STACK in allocation.annotations:
+        if ON_STACK in allocation.annotations:
             return allocation
         private.append(allocation.buffer)
         return tir.Evaluate(0)
@@ -107,7 +103,7 @@ def _stage(kernel: PrimFunc, body: Any, tasks: int, shared: list[Any]) -> Stage:
     return Stage(func, tasks, tuple(shared), tuple(private))
 
 
-def _callable_from_c(func: PrimFunc, *_: object) -> PrimFunc:
+def _callable_from_c(func: PrimFunc) -> PrimFunc:
     first, count = tir.Var("first", "int32"), tir.Var("count", "int32")
 
     def share(loop: Any) -> Any:
@@ -121,7 +117,7 @@ def _callable_from_c(func: PrimFunc, *_: object) -> PrimFunc:
 
     def on_stack(allocation: Any) -> Any:
         size_of(allocation.buffer.shape, allocation.buffer.dtype)
-        marks = {**allocation.annotations, _ON_STACK: tir.const(True)}
+        marks = {**allocation.annotations, ON_STACK: tir.const(True)}
         return tir.AllocBuffer(allocation.buffer, marks)
 
     def silent(statement: Any) -> Any:
@@ -142,28 +138,7 @@ def _callable_from_c(func: PrimFunc, *_: object) -> PrimFunc:
     return tir.PrimFunc([*pointers, first, count], body, tvm.ir.PrimType("int32"), func.attrs)
 
 
-def write_object(stages: dict[Stage, str], target: Target, path: Path) -> None:
-    """Generate the code of stages, each under its name."""
-    module = tvm.IRModule(
-        {name: s.func.with_attr("global_symbol", name) for s, name in stages.items()}
-    )
-    pipeline, finalize, _ = tir.get_tir_pipeline("s_tir")
-    skipped = ["tirx.MakePackedAPI", "tirx.AnnotateEntryFunc", *_STORAGE]
-    # Outside a block, this one would give a buffer that a shuffle reads a vector for its size.
-    skipped.append("s_tir.CompactBufferAllocation")
-    with tvm.transform.PassContext(disabled_pass=skipped):
-        module = pipeline(tir.transform.BindTarget(target)(module))
-    passes = [
-        tir.transform.prim_func_pass(_callable_from_c, opt_level=0),
-        tir.transform.FP8StorageLegalize(),
-        tir.transform.BF16StorageLegalize(),
-        tir.transform.SkipAssert(),
-        finalize(),
-    ]
-    module = tvm.transform.Sequential(passes)(module)
-    code = object_code(tvm.target.codegen.build_module(module, target))
-    # TVM adds its own float16 helpers, which would take the place of the C compiler's in the
-    # user's program. A name of the same length needs no tool to put in.
-    for helper in b"__extendhfsf2\0", b"__truncsfhf2\0":
-        code = code.replace(helper, b"_T" + helper[2:])
-    path.write_bytes(code)
+def generate(stages: dict[Stage, str], target: Target) -> tvm.runtime.Module:
+    """The code of stages, each under its name."""
+    funcs = {name: stage.func.with_attr("global_symbol", name) for stage, name in stages.items()}
+    return c_functions(tvm.IRModule(funcs), target, _callable_from_c)

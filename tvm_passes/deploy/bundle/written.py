@@ -9,10 +9,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ...errors import Error, reported_as
-from ...files import temporary_folder
+from ...files import MARK, temporary_folder
 from ...sizes import size_in_bytes
 from ..toolchain import Toolchain
-from .source import MARK
 from .steps import Port
 
 _PORT = re.compile(r"^/\* (\w+): (\w+), of shape (\[[\d, ]*\]) \*/", re.MULTILINE)

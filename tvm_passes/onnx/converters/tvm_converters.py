@@ -9,8 +9,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 import onnx
-from tvm.relax.frontend.onnx import onnx_frontend
 
+from ..._tvm import onnx as tvm_onnx
 from ..inference import sizes_of, typed
 from ..node import Node, Value, as_expr, as_operand
 
@@ -20,20 +20,13 @@ ALLOWED = (
     *("LessOrEqual", "Log", "Mul", "Neg", "Not", "Or", "Reciprocal", "Relu", "Round"),
     *("Sigmoid", "Sin", "Softsign", "Sqrt", "Sub", "Tanh", "Transpose", "Where", "Xor"),
 )
-CONVERTERS = {name: onnx_frontend._get_convert_map()[name] for name in ALLOWED}
 
 
 def convert(
     node: Node, proto: onnx.NodeProto, expected: Mapping[str, onnx.TypeProto]
 ) -> list[Value]:
-    formals = onnx.defs.get_schema(proto.op_type, node.opset).attributes
-    given = {name: each.default_value for name, each in formals.items() if each.default_value.name}
-    given |= {attribute.name: attribute for attribute in proto.attribute}
-    attributes = onnx_frontend.ONNXGraphImporter._parse_attr(None, given.values())
-    attributes["tvm_custom"] = {"name": proto.name, "num_outputs": len(proto.output)}
-    inputs = onnx_frontend.onnx_input(x if x is None else as_expr(x) for x in node.values)
-    converter = CONVERTERS[proto.op_type].get_converter(node.opset)
-    result = node.result(converter(node.builder, inputs, attributes, [{}, {}]))
+    inputs = (x if x is None else as_expr(x) for x in node.values)
+    result = node.result(tvm_onnx.convert(node.builder, proto, inputs, node.opset))
     results = list(result) if isinstance(result, tuple) else [result]
     _check_types(node, results, expected)
     return results

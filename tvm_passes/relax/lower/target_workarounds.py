@@ -23,7 +23,7 @@ from ...kernels.tir import functions as fn
 _IS_32_BIT_ARM = "v4t"
 
 
-def fit_to(target: Target) -> tvm.transform.Pass:
+def work_around_faults(target: Target) -> tvm.transform.Pass:
     features = set(map(str, codegen.llvm_get_cpu_features(target)))
     lacking = _lacking_for_float16(str(target.attrs.get("mtriple", "")), features)
 

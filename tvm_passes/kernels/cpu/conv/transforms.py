@@ -46,7 +46,7 @@ class Transform:
         return self.side + self.taps - 1
 
     @cached_property
-    def _matrices(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    def matrices(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """A, G and B, by Lagrange interpolation."""
         if self.side == 1:
             return np.ones((1, self.taps)), np.eye(self.taps), np.eye(self.taps)
@@ -62,7 +62,7 @@ class Transform:
     @cached_property
     def rounding(self) -> float:
         """The worst output's error over that of a direct sum, for independent random values."""
-        a, g, b = (matrix**2 for matrix in self._matrices)
+        a, g, b = (matrix**2 for matrix in self.matrices)
         return math.sqrt((a @ (g.sum(1) * b.sum(1))).max() / self.taps)
 
     def of_input(self, code: Code, cells: Sequence[Expr]) -> list[Expr]:
@@ -70,7 +70,7 @@ class Transform:
         to differences. The rows for `p` and `-p` are `x (x ± p)` times a factor that they share."""
         if self.side == 1:
             return list(cells)
-        b, (pairs, singles) = self._matrices[2], _POINTS[self.span]
+        b, (pairs, singles) = self.matrices[2], _POINTS[self.span]
         differences = [code.hold(after - x) for x, after in zip(cells, cells[2:], strict=False)]
 
         def over(row: np.ndarray, *roots: float) -> np.ndarray:
@@ -95,7 +95,7 @@ class Transform:
         parts = [code.hold(a + b) for a, b in pairs], [code.hold(a - b) for a, b in pairs]
         return [
             _dot([row[0], *row[1:end:2], *row[end:]], [products[0], *parts[i % 2], *products[end:]])
-            for i, row in enumerate(self._matrices[0])
+            for i, row in enumerate(self.matrices[0])
         ]
 
 
@@ -108,4 +108,4 @@ def _dot(coefficients: Iterable[float], values: Sequence[Expr]) -> Expr:
 
 def weight_transform(transforms: Sequence[Transform]) -> np.ndarray:
     """The matrix that takes a filter's taps to its products' weights."""
-    return reduce(np.kron, (transform._matrices[1] for transform in transforms))
+    return reduce(np.kron, (transform.matrices[1] for transform in transforms))

@@ -1,0 +1,87 @@
+"""What we rely on of TVM's code generator, and of the form in which it stores a module."""
+
+from __future__ import annotations
+
+import io
+import struct
+from collections.abc import Callable, Iterator
+
+import tvm
+from tvm.target import Target
+
+from . import PrimFunc, tir
+
+INCLUDE_SERIALIZED = """\
+.section .rodata
+.balign 64
+.global __tvm_ffi__library_bin
+__tvm_ffi__library_bin: .incbin "imports.bin"
+.section .note.GNU-stack, "", %progbits
+"""
+"""Assembly that puts a `serialized` module, from `imports.bin`, where TVM's loader looks."""
+
+
+def modules_in(module: tvm.runtime.Module) -> Iterator[tvm.runtime.Module]:
+    yield module
+    for imported in module.imports:
+        yield from modules_in(imported)
+
+
+def serialized(module: tvm.runtime.Module) -> memoryview:
+    """All that is not machine code for the CPU, weights included, as TVM's loader reads it."""
+    return tvm.get_global_func("runtime.ModulePackImportsToTensor")(module).numpy().data
+
+
+def _sized(content: bytes) -> bytes:
+    return struct.pack("<Q", len(content)) + content
+
+
+def with_machine_code(module: tvm.runtime.Module, compiled: Callable[[bytes], bytes]) -> bytes:
+    """`module` serialized, with each CUDA source `compiled`. TVM does that only beside a driver.
+
+    The format is two lists of numbers and then each module's kind and bytes. A CUDA module's bytes
+    begin with its own format and end with its code.
+    """
+    stream = io.BytesIO(serialized(module)[8:])
+    kernels = (part for part in modules_in(module) if part.kind == "cuda")
+    sources = [part.inspect_source("cuda").encode() for part in kernels]
+
+    def read(size: int = 1) -> bytes:
+        header = stream.read(8)
+        return header and header + stream.read(size * struct.unpack("<Q", header)[0])
+
+    parts, cuda = [read(8), read(8)], _sized(b"cuda")
+    while kind := read():
+        parts += [kind] if kind == _sized(b"_lib") else [kind, read()]
+        if kind == cuda and (content := parts[-1][8:]).startswith(cuda):
+            source = next(each for each in sources if content.endswith(_sized(each)))
+            functions = content[len(cuda) : -len(_sized(source))]
+            parts[-1] = _sized(_sized(b"cubin") + functions + _sized(compiled(source)))
+    return _sized(b"".join(parts))
+
+
+def c_functions(
+    module: tvm.IRModule, target: Target, for_c: Callable[[PrimFunc], PrimFunc]
+) -> tvm.runtime.Module:
+    """Generate code as TVM does, but with the calling convention that `for_c` gives a function."""
+    pipeline, finalize, _ = tir.get_tir_pipeline("s_tir")
+    storage = [tir.transform.FP8StorageLegalize(), tir.transform.BF16StorageLegalize()]
+    skipped = [
+        "tirx.MakePackedAPI",
+        "tirx.AnnotateEntryFunc",
+        *(each.info.name for each in storage),
+    ]
+    # Outside a block, this one would give a buffer that a shuffle reads a vector for its size.
+    with tvm.transform.PassContext(disabled_pass=[*skipped, "s_tir.CompactBufferAllocation"]):
+        module = pipeline(tir.transform.BindTarget(target)(module))
+    ours = tir.transform.prim_func_pass(lambda func, *_: for_c(func), opt_level=0)
+    passes = tvm.transform.Sequential([ours, *storage, tir.transform.SkipAssert(), finalize()])
+    return tvm.target.codegen.build_module(passes(module), target)
+
+
+def with_private_helpers(code: bytes) -> bytes:
+    """TVM adds float16 helpers to an object file, which would take the place of the C compiler's
+    in a user's program. A name of the same length needs no tool to put in."""
+    for helper in b"__extendhfsf2\0", b"__truncsfhf2\0":
+        code = code.replace(helper, b"_T" + helper[2:])
+    return code
