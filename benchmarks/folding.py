@@ -15,7 +15,7 @@ from tvm_passes.compare.net import Net
 from tvm_passes.fold.plan import Options
 from tvm_passes.onnx.batch_norm import rewrite_batch_norms
 from tvm_passes.onnx.read import read, signature_of
-from tvm_passes.onnx.value_info import Known
+from tvm_passes.onnx.value_info import ValueInfo
 
 ROUNDS = 5
 
@@ -55,7 +55,7 @@ def fold_relax(module: tvm.IRModule):
 def fold_onnx(proto: onnx.ModelProto, zero_variance="keep"):
     model = read(proto)
     options = Options(lower=False, zero_variance=zero_variance)
-    report = rewrite_batch_norms(model, Known(model, signature_of(model)), options)
+    report = rewrite_batch_norms(model, ValueInfo(model, signature_of(model)), options)
     return report, ir.to_proto(model)
 
 

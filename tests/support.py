@@ -18,7 +18,7 @@ from tvm_passes.kernels.cpu.machine import Machine
 from tvm_passes.kernels.cuda.gpu import Gpu
 from tvm_passes.onnx.batch_norm import explain
 from tvm_passes.onnx.read import read, signature_of
-from tvm_passes.onnx.value_info import Known
+from tvm_passes.onnx.value_info import ValueInfo
 
 TOLERANCE = {"float16": 2e-3, "float32": 1e-5, "float64": 1e-12}
 """Of the largest output."""
@@ -72,7 +72,7 @@ def check(model, inputs=None, machine=None, tolerance=None, **options):
 def onnx_report(proto, **options):
     """What `explain` says. Every adapter must say the same."""
     model = read(proto)
-    return explain(model, Known(model, signature_of(model)), Options(**options))
+    return explain(model, ValueInfo(model, signature_of(model)), Options(**options))
 
 
 def kernels(compiled):

@@ -16,13 +16,13 @@ from tvm_passes import Error
 from tvm_passes.fold.plan import Options
 from tvm_passes.onnx.batch_norm import rewrite_batch_norms
 from tvm_passes.onnx.read import read, signature_of
-from tvm_passes.onnx.value_info import Known
+from tvm_passes.onnx.value_info import ValueInfo
 
 
 def folded(proto, **options):
     model = read(proto)
-    known = Known(model, signature_of(model))
-    report = rewrite_batch_norms(model, known, Options(**{"lower": False} | options))
+    value_info = ValueInfo(model, signature_of(model))
+    report = rewrite_batch_norms(model, value_info, Options(**{"lower": False} | options))
     return ir.to_proto(model), report
 
 

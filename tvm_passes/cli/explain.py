@@ -10,7 +10,7 @@ import typer
 from ..fold.plan import Options
 from ..onnx import batch_norm
 from ..onnx.read import read, signature_of
-from ..onnx.value_info import Known
+from ..onnx.value_info import ValueInfo
 from . import options, output
 from .model_file import ModelFile
 
@@ -26,7 +26,7 @@ def explain(
     """Say where each BatchNorm goes, or why it stays. Nothing is compiled."""
     settings, loaded = Options(zero_variance=zero_variance), read(ModelFile(model).onnx)
     signature, _ = options.shaped(signature_of(loaded), input_shapes, inputs)
-    report = batch_norm.explain(loaded, Known(loaded, signature), settings)
+    report = batch_norm.explain(loaded, ValueInfo(loaded, signature), settings)
     if as_json:
         print(json.dumps(report.to_dict(), indent=2))
     else:

@@ -13,7 +13,7 @@ from ..files import replacing
 from ..fold.plan import Options
 from ..onnx.batch_norm import rewrite_batch_norms
 from ..onnx.read import read, signature_of
-from ..onnx.value_info import Known
+from ..onnx.value_info import ValueInfo
 from . import options, output
 from .model_file import ModelFile
 
@@ -40,7 +40,7 @@ def fold(
     for value in loaded.graph.inputs:
         if shape := fixed.get(value.name or ""):
             value.shape = ir.Shape(shape)
-    report = rewrite_batch_norms(loaded, Known(loaded, signature), settings)
+    report = rewrite_batch_norms(loaded, ValueInfo(loaded, signature), settings)
     with replacing(out) as draft:
         onnx.save(ir.to_proto(file.for_export(loaded)), draft, "protobuf")
     with output.beside(out):

@@ -81,7 +81,7 @@ class Net:
         return self.op("Conv", x, *inputs, channels=channels, name="", group=group, **window)
 
     def transposed_conv(self, x: Tensor, channels: int, size: int, stride: int) -> Tensor:
-        """Padded so that the plane grows by exactly `stride`."""
+        """Padded so that each spatial dimension grows by exactly `stride`."""
         rank, pad = x.rank - 2, (size - stride + 1) // 2
         weights = self.weights(x.channels, channels, *[size] * rank), self.weights(channels)
         window = {"pads": [pad] * 2 * rank, "strides": [stride] * rank}

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from .graph import Node
-from .scale_shifts import Pair
+from .scale_shifts import ScaleShift
 from .weights import Weights
 
 _HARMFUL_SPREAD = 16
@@ -15,22 +15,22 @@ _HARMFUL_SPREAD = 16
 _NOTABLE_GROWTH = 4
 
 
-def is_repaired(pair: Pair, zero_variance: str) -> bool:
-    channels = pair.statistics.variance.size if pair.statistics else 0
-    return zero_variance == "repair" and 0 < len(pair.dead) < channels
+def is_repaired(norm: ScaleShift, zero_variance: str) -> bool:
+    channels = norm.statistics.variance.size if norm.statistics else 0
+    return zero_variance == "repair" and 0 < len(norm.dead) < channels
 
 
-def dead_channels(pair: Pair, zero_variance: str) -> Iterator[str]:
-    if not pair.dead or not pair.statistics:
+def dead_channels(norm: ScaleShift, zero_variance: str) -> Iterator[str]:
+    if not norm.dead or not norm.statistics:
         return
-    channels = pair.statistics.variance.size
-    if len(pair.dead) == channels:
+    channels = norm.statistics.variance.size
+    if len(norm.dead) == channels:
         advice = "every channel is dead, so there is no live channel to repair them with"
-    elif is_repaired(pair, zero_variance):
+    elif is_repaired(norm, zero_variance):
         advice = "these dead channels were repaired, which can change results"
     else:
         advice = "the large scales of dead channels hurt per-tensor quantization; see zero_variance"
-    yield f"{pair.node} has zero variance in {len(pair.dead)} of {channels} channels: {advice}"
+    yield f"{norm.node} has zero variance in {len(norm.dead)} of {channels} channels: {advice}"
 
 
 def _spread(weights: Weights) -> float:

@@ -1,4 +1,4 @@
-"""The pair that the planner moves: `y = scale * x + shift`, in float64."""
+"""The scale and shift that the planner moves: `y = scale * x + shift`, in float64."""
 
 from __future__ import annotations
 
@@ -51,7 +51,7 @@ class Affine:
         return Affine(move(self.scale), move(self.shift))
 
     def compact(self) -> Affine:
-        """The same pair, with 1 on each axis along which it does not change."""
+        """The same scale and shift, with 1 on each axis along which it does not change."""
         both = np.stack([self.scale, self.shift])
         for axis in self.axes:
             if (both == (first := both.take([0], axis + 1))).all():

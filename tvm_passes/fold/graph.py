@@ -42,7 +42,7 @@ class Node:
     """What a reason calls it, such as "conv" or "input"."""
     inputs: tuple[Node, ...] = field(default=(), repr=False)
     obstacle: str = field(default="cannot absorb it", kw_only=True)
-    """Why a pair stops here, if no rule applies."""
+    """Why a scale and shift stops here, if no rule applies."""
 
     def __str__(self) -> str:
         return f"{self.kind} {self.value.name!r}" if self.value.name else self.kind
@@ -59,7 +59,7 @@ class Linear(Node):
     biased: bool = False
     """If it is not, a constant that is added to it is its bias."""
     padded: bool = False
-    """Whether it reads zeros around or between the cells of its input."""
+    """Whether it reads zeros around or between the elements of its input."""
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -91,12 +91,12 @@ class Concat(Node):
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Spatial(Node):
-    """A pool, resize or pad: each result is a mean or a maximum of cells along `axes`."""
+    """A pool, resize or pad: each result is a mean or a maximum of elements along `axes`."""
 
     axes: frozenset[int]
     is_max: bool = False
     padded: bool = False
-    """Whether zeros are among those cells."""
+    """Whether zeros are among those elements."""
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -153,7 +153,7 @@ def resize(value: Value, source: Node, axes: Iterable[int], coordinates: str) ->
 def pad(
     value: Value, source: Node, before: Sequence[int], after: Sequence[int], fill: float | None
 ) -> Node:
-    """`fill` is None for the modes that copy cells."""
+    """`fill` is None for the modes that copy elements."""
     axes = frozenset(axis for axis, n in enumerate(zip(before, after, strict=True)) if any(n))
     fills = fill is not None and max((*before, *after), default=0) > 0
     if fills and fill != 0:

@@ -1,4 +1,4 @@
-"""One attempt to move one pair until weights or other pairs have absorbed all of it."""
+"""One attempt to move one scale and shift until weights, or other ones, have absorbed all of it."""
 
 from __future__ import annotations
 
@@ -11,29 +11,33 @@ from .affine import Affine, Declined
 from .graph import BatchNorm, Linear, Node, Sum
 from .rounding import epsilon
 from .rules import RULES, check_no_shift, check_not_broadcast
-from .scale_shifts import Layer, Pair
+from .scale_shifts import Layer, ScaleShift
 from .wiring import Wiring
 
-_REACH = 1000
-"""Operators that one pair may visit, which keeps the planner's time linear."""
+_MOST_VISITS = 1000
+"""Operators that one scale and shift may visit, which keeps the planner's time linear."""
 
 
 class Move:
-    """Nothing changes before `finish`, which changes all or nothing."""
+    """The graph is not changed before `finish`, which changes all or nothing."""
 
     def __init__(
-        self, pair: Pair, wiring: Wiring, layers: dict[Node, Layer], pairs: dict[Node, Pair]
+        self,
+        moved: ScaleShift,
+        wiring: Wiring,
+        layers: dict[Node, Layer],
+        scale_shifts: dict[Node, ScaleShift],
     ) -> None:
-        assert pair.affine
-        self.pair, self.affine = pair, pair.affine
-        self.wiring, self.layers, self.pairs = wiring, layers, pairs
+        assert moved.affine
+        self.moved, self.affine = moved, moved.affine
+        self.wiring, self.layers, self.scale_shifts = wiring, layers, scale_shifts
         self.before: dict[Node, Affine] = {}
-        """The pair that each node is to apply to its input."""
+        """The scale and shift that each node is to apply to its input."""
         self.after: dict[Node, Affine] = {}
         self.visits = 0
 
     def back(self) -> None:
-        self._back(self.wiring.inputs[self.pair.node][0], self.affine)
+        self._back(self.wiring.inputs[self.moved.node][0], self.affine)
 
     def _back(self, start: Node, affine: Affine) -> None:
         """Make `start` come out as `affine(start)`."""
@@ -53,7 +57,7 @@ class Move:
         """Users are visited in order, so that a node is reached with all of its inputs known."""
         wiring = self.wiring
         owed: dict[Node, Affine] = {}
-        """The pair that each value now lacks."""
+        """The scale and shift that each value now lacks."""
         queue: list[tuple[int, Node]] = []
         seen: set[Node] = set()
 
@@ -61,24 +65,24 @@ class Move:
             owed[node] = affine
             for user in wiring.users[node]:
                 if user is None:
-                    subject = "its result" if node is self.pair.node else node
+                    subject = "its result" if node is self.moved.node else node
                     raise Declined(f"{subject} is an output")
                 if user not in seen:
                     seen.add(user)
                     heapq.heappush(queue, (wiring.position[user], user))
 
-        owe(self.pair.node, self.affine)
+        owe(self.moved.node, self.affine)
         while queue:
             node = heapq.heappop(queue)[1]
             absorbs, arriving = self._absorbs(node), [owed.get(x) for x in wiring.inputs[node]]
-            known = next(filter(None, arriving))
+            pending = next(filter(None, arriving))
             if absorbs:
-                self._check_takes_input(node, known)
-                self.before[node] = known
+                self._check_takes_input(node, pending)
+                self.before[node] = pending
                 continue
-            other = Affine.identity(len(known.shape))
-            if isinstance(node, Sum) and None in arriving and (known.scale != 1).any():
-                other = self._factor_out(node, wiring.inputs[node][arriving.index(None)], known)
+            other = Affine.identity(len(pending.shape))
+            if isinstance(node, Sum) and None in arriving and (pending.scale != 1).any():
+                other = self._factor_out(node, wiring.inputs[node][arriving.index(None)], pending)
             owe(node, RULES[type(node)].forward(node, *(affine or other for affine in arriving)))
 
     def _factor_out(self, node: Sum, operand: Node, affine: Affine) -> Affine:
@@ -90,11 +94,11 @@ class Move:
         return Affine.scaling(affine.scale)
 
     def _absorbs(self, node: Node) -> bool:
-        """False if `node` lets a pair through."""
+        """False if `node` lets a scale and shift through. Declines if `node` blocks it."""
         self.visits += 1
-        if self.visits > _REACH:
-            raise Declined(f"it would have to pass more than {_REACH} operators")
-        if node in self.layers or (node in self.pairs and self.pairs[node].affine):
+        if self.visits > _MOST_VISITS:
+            raise Declined(f"it would have to pass more than {_MOST_VISITS} operators")
+        if node in self.layers or (node in self.scale_shifts and self.scale_shifts[node].affine):
             return True
         if type(node) in RULES:
             return False
@@ -111,10 +115,10 @@ class Move:
             raise Declined(f"{node} cannot absorb it")
         if node.padded:
             check_no_shift(node, affine)
-        self.pair.check_cancellation(weights.kernel.dtype, node)
+        self.moved.check_cancellation(weights.kernel.dtype, node)
 
     def finish(self, lower: bool) -> None:
-        """Give the pair to those that absorb it, if their dtypes can hold the result."""
+        """Apply the move to the nodes that absorb it, if their dtypes can hold the result."""
         targets = sorted({*self.before, *self.after}, key=self.wiring.position.__getitem__)
         layers, affines = {}, {}
         for node in targets:
@@ -124,17 +128,17 @@ class Move:
                 weights = layer.original.between(before, after, node.value.dtype, str(node))
                 layers[node] = replace(layer, before=before, after=after, weights=weights)
             else:
-                affines[node] = self.pairs[node].between(before, after)
+                affines[node] = self.scale_shifts[node].between(before, after)
                 if isinstance(node, BatchNorm) and not lower:
-                    self.pairs[node].stored(affines[node])
+                    self.scale_shifts[node].stored(affines[node])
         self.layers.update(layers)
         for node, affine in affines.items():
-            pair = self.pairs[node]
-            pair.affine, pair.absorbed = affine, True
+            target = self.scale_shifts[node]
+            target.affine, target.absorbed = affine, True
             if after := self.after.get(node):
-                pair.level = np.hypot(after.scale * pair.level, after.shift)
-        self.pair.into, self.pair.went_forward = targets, bool(self.before)
-        self.wiring.bypass(self.pair.node)
+                target.magnitude = np.hypot(after.scale * target.magnitude, after.shift)
+        self.moved.into, self.moved.went_forward = targets, bool(self.before)
+        self.wiring.bypass(self.moved.node)
 
 
 def _chain(first: Affine | None, second: Affine | None) -> Affine | None:

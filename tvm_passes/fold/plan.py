@@ -12,7 +12,7 @@ from .affine import Affine, Declined
 from .graph import BatchNorm, Graph, Node
 from .move import Move
 from .report import Action, Record, Report
-from .scale_shifts import Layer, Pair, find_layers, find_pairs
+from .scale_shifts import Layer, ScaleShift, find_layers, find_scale_shifts
 from .statistics import Statistics
 from .weights import Weights
 from .wiring import Wiring
@@ -52,26 +52,25 @@ class Plan:
 def plan(graph: Graph, options: Options) -> Plan:
     wiring = Wiring(graph)
     layers = find_layers(graph, wiring)
-    pairs = find_pairs(graph, wiring, options.zero_variance == "repair")
-    folded = _fold(wiring, layers, pairs, options) if options.fold else []
-    for pair in reversed(folded):
-        # A pair that absorbed this one may have been folded since.
-        ends = (pairs[n].into if n in pairs and pairs[n].into else [n] for n in pair.into)
-        pair.into = list(dict.fromkeys(node for nodes in ends for node in nodes))
+    scale_shifts = find_scale_shifts(graph, wiring, options.zero_variance == "repair")
+    folded = _fold(wiring, layers, scale_shifts, options.lower) if options.fold else []
+    moved_to: dict[Node, list[Node]] = {}
+    for moved in reversed(folded):
+        # The scale and shift that absorbed this one may have been folded since.
+        ends = (end for node in moved.into for end in moved_to.get(node, [node]))
+        moved.into = moved_to[moved.node] = list(dict.fromkeys(ends))
 
     result = Plan()
     warnings: list[str] = []
     batch_norms: list[Record] = []
-    scale_shifts: list[Record] = []
-    for node, pair in pairs.items():
-        record = _record(pair, _settle(pair, result, options))
+    runs: list[Record] = []
+    for node, scale_shift in scale_shifts.items():
+        record = _record(node.value.name, scale_shift, _settle(scale_shift, result, options))
         if isinstance(node, BatchNorm):
             batch_norms.append(record)
-            warnings += advice.dead_channels(pair, options.zero_variance)
-        elif (
-            pair.into or pair.absorbed or len(pair.nodes) > 1 or (pair.affine and pair.affine.axes)
-        ):
-            scale_shifts.append(record)
+            warnings += advice.dead_channels(scale_shift, options.zero_variance)
+        elif _is_reported(scale_shift):
+            runs.append(record)
     for node, layer in layers.items():
         if layer.weights:
             result.weights[node] = layer.weights
@@ -79,61 +78,68 @@ def plan(graph: Graph, options: Options) -> Plan:
                 result.biases[node] = layer.bias
                 result.removed.add(layer.bias)
             warnings += advice.weight_range(node, layer.original, layer.weights)
-    result.report = Report(tuple(batch_norms), tuple(scale_shifts), tuple(warnings))
+    result.report = Report(tuple(batch_norms), tuple(runs), tuple(warnings))
     return result
 
 
 def _fold(
-    wiring: Wiring, layers: dict[Node, Layer], pairs: dict[Node, Pair], options: Options
-) -> list[Pair]:
-    """The pairs that were folded, in order. One that goes can clear the way for another."""
-    folded: list[Pair] = []
+    wiring: Wiring, layers: dict[Node, Layer], scale_shifts: dict[Node, ScaleShift], lower: bool
+) -> list[ScaleShift]:
+    """The scales and shifts that were folded, in order. One fold can clear the way for another."""
+    folded: list[ScaleShift] = []
 
-    def attempt(pair: Pair, direction: str) -> str:
-        move = Move(pair, wiring, layers, pairs)
+    def attempt(scale_shift: ScaleShift, direction: str) -> str:
+        move = Move(scale_shift, wiring, layers, scale_shifts)
         try:
             getattr(move, direction)()
-            move.finish(options.lower)
+            move.finish(lower)
         except Declined as reason:
             return f"{direction}: {reason}"
-        folded.append(pair)
+        folded.append(scale_shift)
         return ""
 
-    left = [pair for pair in pairs.values() if pair.affine]
+    left = [scale_shift for scale_shift in scale_shifts.values() if scale_shift.affine]
     while True:
         count = len(folded)
-        for pair in left:
-            pair.reason = attempt(pair, "back")
-        for pair in reversed(left):
-            if not pair.into:
-                reason = attempt(pair, "forward")
-                pair.reason = reason and f"{pair.reason}; {reason}"
-        left = [pair for pair in left if not pair.into]
+        for scale_shift in left:
+            scale_shift.reason = attempt(scale_shift, "back")
+        for scale_shift in reversed(left):
+            if not scale_shift.into:
+                reason = attempt(scale_shift, "forward")
+                scale_shift.reason = reason and f"{scale_shift.reason}; {reason}"
+        left = [scale_shift for scale_shift in left if not scale_shift.into]
         if len(folded) == count:
             return folded
 
 
-def _settle(pair: Pair, result: Plan, options: Options) -> Action:
-    """Enter a pair's fate in the plan."""
-    node = pair.node
-    if pair.into:
-        result.removed.update(pair.nodes)
-        result.went_forward.update(pair.nodes if pair.went_forward else ())
+def _settle(scale_shift: ScaleShift, result: Plan, options: Options) -> Action:
+    """Enter in the plan what becomes of one scale and shift."""
+    node = scale_shift.node
+    if scale_shift.into:
+        result.removed.update(scale_shift.nodes)
+        result.went_forward.update(scale_shift.nodes if scale_shift.went_forward else ())
         return "folded"
     if not isinstance(node, BatchNorm):
-        if pair.absorbed:
-            result.lowered[node] = pair.affine
-            result.removed.update(pair.nodes[1:])
+        if scale_shift.absorbed:
+            result.lowered[node] = scale_shift.affine
+            result.removed.update(scale_shift.nodes[1:])
     elif node.training:
         return "kept"
     elif options.lower:
-        result.lowered[node] = pair.affine
-    elif pair.absorbed or advice.is_repaired(pair, options.zero_variance):
-        result.statistics[node] = pair.stored(pair.affine if pair.absorbed else None)
+        result.lowered[node] = scale_shift.affine
+    elif scale_shift.absorbed:
+        result.statistics[node] = scale_shift.stored(scale_shift.affine)
+    elif advice.is_repaired(scale_shift, options.zero_variance):
+        result.statistics[node] = scale_shift.stored(None)
     return "lowered" if options.lower else "kept"
 
 
-def _record(pair: Pair, action: Action) -> Record:
-    reason = pair.reason or "LowerBatchNorm does not fold; run FoldBatchNorm before it"
-    into = tuple(node.value.name for node in pair.into)
-    return Record(pair.node.value.name, action, into, "" if into else reason, pair.dead)
+def _is_reported(run: ScaleShift) -> bool:
+    """False for a lone scalar step that stays as it is."""
+    return bool(run.into or run.absorbed or len(run.nodes) > 1 or (run.affine and run.affine.axes))
+
+
+def _record(name: str, scale_shift: ScaleShift, action: Action) -> Record:
+    reason = scale_shift.reason or "LowerBatchNorm does not fold; run FoldBatchNorm before it"
+    into = tuple(node.value.name for node in scale_shift.into)
+    return Record(name, action, into, "" if into else reason, scale_shift.dead)

@@ -1,8 +1,8 @@
-"""The operators that let a pair through, and what each makes of it.
+"""The operators that let a scale and shift through, and how each changes it.
 
-Going back, a rule takes the pair that follows the operator and returns one for each input. Going
-forward, it takes the pair before each input and returns the one that follows. Either may raise
-`Declined`. The operators that absorb a pair are in `weights.py` and `pairs.py`.
+Going back, a rule takes the `Affine` that follows the operator and returns one for each input.
+Going forward, it takes the one before each input and returns the one that follows. Either may raise
+`Declined`. The operators that absorb a scale and shift are in `weights.py` and `scale_shifts.py`.
 """
 
 from __future__ import annotations
@@ -17,8 +17,8 @@ import numpy as np
 from .affine import Affine, Declined
 from .graph import Concat, Node, Reshape, Shape, Spatial, Sum, Transpose, same_size
 
-_LARGEST_PAIR = 1 << 24
-"""Elements. A reshape can spread a pair over a whole tensor."""
+_LARGEST_AFFINE = 1 << 24
+"""In elements. A reshape can spread a scale and shift over a whole tensor."""
 
 
 @dataclass(frozen=True)
@@ -79,7 +79,7 @@ def _part_sizes(node: Concat) -> list[int]:
 
 
 def _concat_back(node: Concat, affine: Affine) -> list[Affine]:
-    """Each part gets its own slice of the pair."""
+    """Each part gets its own slice of the scale and shift."""
     if node.axis not in affine.axes:
         return [affine] * len(node.inputs)
     cuts = np.cumsum(_part_sizes(node))[:-1]
@@ -88,7 +88,7 @@ def _concat_back(node: Concat, affine: Affine) -> list[Affine]:
 
 
 def _concat_forward(node: Concat, *parts: Affine) -> Affine:
-    """The pairs are joined as the parts are."""
+    """The parts' scales and shifts are concatenated as the parts are."""
     if all(part is parts[0] for part in parts) and node.axis not in parts[0].axes:
         return parts[0]
     shape = np.max([part.shape for part in parts], axis=0)
@@ -105,13 +105,13 @@ def _common_start(a: Shape, b: Shape) -> int:
 
 
 def _reshaped(node: Reshape, affine: Affine, source: Node, target: Node) -> Affine:
-    """The pair is reshaped as the tensor is. Sizes that it does not depend on may be unknown."""
+    """`affine`, reshaped as the tensor is. Sizes that it does not depend on may be unknown."""
     have, want = _shape(source, node), _shape(target, node)
     head = _common_start(have, want)
     tail = _common_start(have[head:][::-1], want[head:][::-1])
     end, new_end = len(have) - tail, len(want) - tail
     first = min((axis for axis in affine.axes if head <= axis < end), default=end)
-    # The fewest axes, up to the tail, that cover the pair and hold as many elements on both sides.
+    # The fewest axes before the tail that cover `affine` and hold as many elements on both sides.
     old: list[int] = []
     new: list[int] = []
     while len(old) < end - first or math.prod(old) != math.prod(new):
@@ -123,7 +123,7 @@ def _reshaped(node: Reshape, affine: Affine, source: Node, target: Node) -> Affi
         sizes.insert(0, size)
     before, after = affine.shape[:head], affine.shape[end:]
     spread = (*before, *[1] * (end - head - len(old)), *old, *after)
-    if math.prod(spread) > _LARGEST_PAIR:
+    if math.prod(spread) > _LARGEST_AFFINE:
         raise Declined(f"{node} mixes the channels with too large an axis")
     result = (*before, *[1] * (new_end - head - len(new)), *new, *after)
     return affine.map(lambda part: np.broadcast_to(part, spread).reshape(result)).compact()

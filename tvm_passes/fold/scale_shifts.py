@@ -16,8 +16,8 @@ from .wiring import Wiring
 
 
 @dataclass(eq=False)
-class Pair:
-    """A BatchNorm, or a run of steps. The first node stands for it in the wiring."""
+class ScaleShift:
+    """A BatchNorm, or a run of constant steps. Its first node stands for it in the wiring."""
 
     nodes: list[Node]
     affine: Affine | None
@@ -26,7 +26,7 @@ class Pair:
     statistics: Statistics | None = None
     """In float64, and repaired if that was asked for."""
     dead: tuple[int, ...] = ()
-    level: np.ndarray = field(default_factory=lambda: np.ones(()))
+    magnitude: np.ndarray = field(default_factory=lambda: np.ones(()))
     """How large its results are expected to be."""
     absorbed: bool = False
     went_forward: bool = False
@@ -59,14 +59,14 @@ class Pair:
     def check_cancellation(self, dtype: np.dtype, layer: Node) -> None:
         """In front of weights, a large mean is taken off only after they have been rounded."""
         assert self.affine
-        shift, level = (np.sqrt(np.mean(np.square(x))) for x in (self.affine.shift, self.level))
-        if shift * 4 * epsilon(dtype) ** 0.5 > level:
+        shift, size = (np.sqrt(np.mean(np.square(x))) for x in (self.affine.shift, self.magnitude))
+        if shift * 4 * epsilon(dtype) ** 0.5 > size:
             raise Declined(f"its mean is too large to be taken off inside {layer} in {dtype}")
 
 
 @dataclass(eq=False)
 class Layer:
-    """Weights, and the pairs that they have absorbed. Those are applied together, to round once."""
+    """Weights, and the scales and shifts that they absorbed: applied together, to round once."""
 
     original: Weights
     bias: Node | None
@@ -93,20 +93,20 @@ def find_layers(graph: Graph, wiring: Wiring) -> dict[Node, Layer]:
     return layers
 
 
-def find_pairs(graph: Graph, wiring: Wiring, repair: bool) -> dict[Node, Pair]:
+def find_scale_shifts(graph: Graph, wiring: Wiring, repair: bool) -> dict[Node, ScaleShift]:
     """Takes each step of a run but the first out of the wiring."""
-    pairs: dict[Node, Pair] = {}
+    found: dict[Node, ScaleShift] = {}
     for node in graph.nodes:
         if isinstance(node, BatchNorm):
-            pairs[node] = _batch_norm(node, repair)
-            if not wiring.users[node] and pairs[node].affine:
-                pairs[node].affine, pairs[node].reason = None, "nothing reads its result"
+            found[node] = norm = _batch_norm(node, repair)
+            if not wiring.users[node] and norm.affine:
+                norm.affine, norm.reason = None, "nothing reads its result"
         elif isinstance(node, Step) and wiring.users[node] and (run := _run(node, wiring)):
-            pairs[node] = run
-    return pairs
+            found[node] = run
+    return found
 
 
-def _run(first: Step, wiring: Wiring) -> Pair | None:
+def _run(first: Step, wiring: Wiring) -> ScaleShift | None:
     steps, affine = [first], first.affine
     # Hard-swish and GELU end in a constant factor, by which other tools recognise them.
     is_factor = not affine.axes and not affine.shift.any()
@@ -118,14 +118,14 @@ def _run(first: Step, wiring: Wiring) -> Pair | None:
         steps.append(step)
         affine = affine.then(step.affine)
         wiring.bypass(step)
-    return Pair([*steps], affine, level=np.maximum(np.abs(affine.scale), 1))
+    return ScaleShift([*steps], affine, magnitude=np.maximum(np.abs(affine.scale), 1))
 
 
 def _is_product(node: Node) -> bool:
     return node.kind == "multiply" and len(node.inputs) == 2
 
 
-def _batch_norm(node: BatchNorm, repair: bool) -> Pair:
+def _batch_norm(node: BatchNorm, repair: bool) -> ScaleShift:
     name, shape, channels = node.value.name, node.inputs[0].value.shape, None
     check_epsilon(name, node.epsilon)
     if shape is not None:
@@ -135,15 +135,17 @@ def _batch_norm(node: BatchNorm, repair: bool) -> Pair:
             )
         channels = size if isinstance(size := shape[node.axis], int) else None
     if node.training:
-        return Pair([node], None, "it is in training mode, so its statistics come from each batch")
+        reason = "it is in training mode, so its statistics come from each batch"
+        return ScaleShift([node], None, reason)
     if node.statistics is None:
-        return Pair([node], None, "its statistics are not constants")
+        return ScaleShift([node], None, "its statistics are not constants")
     exact = node.statistics.widened()
     exact.check(name, channels)
     dead = tuple(np.flatnonzero(exact.dead).tolist())
     exact = exact.repaired() if repair else exact
     if shape is None:
-        return Pair([node], None, "the rank of its input is not known", exact, dead)
+        return ScaleShift([node], None, "the rank of its input is not known", exact, dead)
     sizes = along(node.axis % len(shape), len(shape))
     affine = exact.affine().map(lambda part: part.reshape(sizes))
-    return Pair([node], affine, "", exact, dead, np.hypot(exact.gamma, exact.beta).reshape(sizes))
+    magnitude = np.hypot(exact.gamma, exact.beta).reshape(sizes)
+    return ScaleShift([node], affine, "", exact, dead, magnitude)

@@ -1,4 +1,4 @@
-"""A BatchNorm's parameters: their checks, their repair, and the pair that they come to."""
+"""A BatchNorm's parameters: their checks, their repair, and the scale and shift that they give."""
 
 from __future__ import annotations
 

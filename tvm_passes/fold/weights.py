@@ -1,4 +1,4 @@
-"""Weights in any layout, and how they absorb a pair from either side."""
+"""Weights in any layout, and how they absorb a scale and shift from either side."""
 
 from __future__ import annotations
 
@@ -145,7 +145,7 @@ def norm_weights(
 
 
 def _by_channel(affine: Affine, grid: np.ndarray, layer: str) -> Affine:
-    """A pair over a tensor whose channels are numbered by `grid`, as two vectors."""
+    """`affine` as two vectors, for a tensor whose channels are numbered by `grid`."""
     if affine.shape != grid.shape:
         if len(affine.shape) != grid.ndim or any(
             affine.shape[axis] != grid.shape[axis] for axis in affine.axes

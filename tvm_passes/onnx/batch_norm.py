@@ -17,20 +17,20 @@ from ..fold.statistics import PARTS
 from ..fold.weights import Weights
 from .lift import Lifted
 from .spec import name_of
-from .value_info import Known
+from .value_info import ValueInfo
 
 
 @reported_as("cannot make sense of the model")
-def explain(model: ir.Model, known: Known, options: Options) -> Report:
-    return plan(Lifted(model, known).facts, options).report
+def explain(model: ir.Model, value_info: ValueInfo, options: Options) -> Report:
+    return plan(Lifted(model, value_info).facts, options).report
 
 
 @reported_as("cannot make sense of the model")
 @collector_paused()
-def rewrite_batch_norms(model: ir.Model, known: Known, options: Options) -> Report:
+def rewrite_batch_norms(model: ir.Model, value_info: ValueInfo, options: Options) -> Report:
     """Changes `model`. A BatchNorm that is to be lowered at run time stays one."""
-    lifted = Lifted(model, known)
-    decided, sites, editor = plan(lifted.facts, options), lifted.sites, _Editor(model, known)
+    lifted = Lifted(model, value_info)
+    decided, sites, editor = plan(lifted.facts, options), lifted.sites, _Editor(model, value_info)
     adds = {
         layer: sites[step]
         for layer, step in decided.biases.items()
@@ -58,8 +58,8 @@ def _holds_bias(layer: ir.Node, weights: Weights) -> bool:
 class _Editor:
     """Changes that keep as many of the model's names as they can."""
 
-    def __init__(self, model: ir.Model, known: Known) -> None:
-        self.model, self.known = model, known
+    def __init__(self, model: ir.Model, value_info: ValueInfo) -> None:
+        self.model, self.value_info = model, value_info
         self.names = set(_names(model))
         self.released: list[ir.Value] = []
         """Constants that have lost a user."""
@@ -82,7 +82,7 @@ class _Editor:
         node.resize_inputs(max(len(node.inputs), i + 1))
         if (old := node.inputs[i]) is not None:
             is_own = old.is_initializer() and len(old.uses()) == 1 and not old.is_graph_output()
-            if is_own and self.known.shapes[old] == array.shape:
+            if is_own and self.value_info.shapes[old] == array.shape:
                 old.const_value = ir.Tensor(np.ascontiguousarray(array), name=old.name)
                 return
             self.released.append(old)
@@ -133,8 +133,8 @@ class _Editor:
     def data(self, node: ir.Node) -> ir.Value:
         """The operand of a BatchNorm or a step."""
         first, second = node.inputs[:2]
-        is_second = node.op_type != "BatchNormalization" and self.known.constant(first) is not None
-        (operand,) = _present([second if is_second else first])
+        is_first = node.op_type == "BatchNormalization" or self.value_info.constant(first) is None
+        (operand,) = _present([first if is_first else second])
         return operand
 
     def scale_shift(self, node: ir.Node, affine: Affine, dtype: str) -> None:
@@ -188,7 +188,7 @@ class _Editor:
                 unlisted.add(value)
                 assert isinstance(value.graph, ir.Graph)
                 del value.graph.initializers[value.name or ""]
-            elif (maker := value.producer()) and self.known.constant(value) is not None:
+            elif (maker := value.producer()) and self.value_info.constant(value) is not None:
                 is_read = any(other.uses() or other.is_graph_output() for other in maker.outputs)
                 if not is_read:
                     self.delete(maker)

@@ -14,14 +14,14 @@ from ..fold.graph import Node, Value, same_size
 from ..fold.statistics import Statistics
 from ..fold.weights import Weights, layout_with, norm_weights
 from .spec import GEMM_OF_ANY_RANK, bodies, epsilon_of, is_standard, is_training, name_of
-from .value_info import Known
+from .value_info import ValueInfo
 
 ARITHMETIC = dict(zip(("Add", "Sub", "Mul", "Div"), facts.ARITHMETIC, strict=True))
 
 
 class Lifted:
-    def __init__(self, model: ir.Model, known: Known) -> None:
-        self.known, self.facts = known, facts.Graph()
+    def __init__(self, model: ir.Model, value_info: ValueInfo) -> None:
+        self.value_info, self.facts = value_info, facts.Graph()
         self.sites: dict[Node, ir.Node] = {}
         self._nodes: dict[ir.Value, Node] = {}
         self._graph(model.graph)
@@ -30,7 +30,7 @@ class Lifted:
         for source in graph:
             for body in bodies(source):
                 self._graph(body)
-            if source.outputs and self.known.constant(source.outputs[0]) is None:
+            if source.outputs and self.value_info.constant(source.outputs[0]) is None:
                 self._lift(source)
         self.facts.outputs += map(self.node, graph.outputs)
 
@@ -38,7 +38,7 @@ class Lifted:
         """The node for an operand. One that no operator computes is made on first use."""
         assert value is not None
         if value not in self._nodes:
-            if self.known.constant(value) is None:
+            if self.value_info.constant(value) is None:
                 node = Node(self._value(value.name or "", value), "input")
             else:
                 node = Node(self._value("", value), "a constant")
@@ -46,8 +46,8 @@ class Lifted:
         return self._nodes[value]
 
     def _value(self, name: str, value: ir.Value) -> Value:
-        dtype = self.known.dtypes.get(value)
-        return Value(name, self.known.shapes.get(value), dtype.numpy().name if dtype else "")
+        dtype = self.value_info.dtypes.get(value)
+        return Value(name, self.value_info.shapes.get(value), dtype.numpy().name if dtype else "")
 
     def _lift(self, source: ir.Node) -> None:
         op, (first, *others), name = source.op_type, source.outputs, name_of(source)
@@ -70,11 +70,11 @@ class Lifted:
     def variables(self, source: ir.Node) -> tuple[Node, ...]:
         """The first input, and any other that is not a constant."""
         inputs = [value for value in source.inputs if value is not None]
-        others = (value for value in inputs[1:] if self.known.constant(value) is None)
+        others = (value for value in inputs[1:] if self.value_info.constant(value) is None)
         return tuple(map(self.node, (*inputs[:1], *others)))
 
     def constant(self, source: ir.Node, i: int) -> np.ndarray | None:
-        return self.known.constant(_input(source, i))
+        return self.value_info.constant(_input(source, i))
 
     def setting(self, source: ir.Node, name: str, i: int, default: Any = None) -> Any:
         """What newer opsets take as input `i`, and older ones as an attribute. None if unknown."""
@@ -98,7 +98,7 @@ def _batch_norm(lifted: Lifted, source: ir.Node, value: Value) -> Node:
         axis=1,
         epsilon=epsilon,
         statistics=Statistics.of([lifted.constant(source, i) for i in range(1, 5)], epsilon),
-        training=is_training(source, lifted.known.opset),
+        training=is_training(source, lifted.value_info.opset),
     )
 
 
@@ -150,9 +150,9 @@ def _conv(lifted: Lifted, source: ir.Node, value: Value) -> Node | None:
 def _dense(lifted: Lifted, source: ir.Node, value: Value) -> Node | None:
     kernel, bias, weights = lifted.constant(source, 1), lifted.constant(source, 2), None
     rank = 2 if source.op_type == "Gemm" else len(value.shape or ())
-    if lifted.known.opset >= GEMM_OF_ANY_RANK and len(value.shape or ()) != rank:
+    if lifted.value_info.opset >= GEMM_OF_ANY_RANK and len(value.shape or ()) != rank:
         return None
-    if not rank or not (w := _input(source, 1)) or len(lifted.known.shapes.get(w, ())) != 2:
+    if not rank or not (w := _input(source, 1)) or len(lifted.value_info.shapes.get(w, ())) != 2:
         return None
     if kernel is not None:
         data = layout_with(0 if _attribute(source, "transA") else -1, rank)
@@ -179,9 +179,8 @@ def _instance_norm(lifted: Lifted, source: ir.Node, value: Value) -> Node | None
 def _arithmetic(lifted: Lifted, source: ir.Node, value: Value) -> Node | None:
     if len(source.inputs) != 2 or None in source.inputs:
         return None
-    known = [lifted.known.constant(x) for x in source.inputs]
-    pairs = zip(source.inputs, known, strict=True)
-    operands = [lifted.node(x) if array is None else array for x, array in pairs]
+    constant = lifted.value_info.constant
+    operands = [lifted.node(x) if (array := constant(x)) is None else array for x in source.inputs]
     return facts.arithmetic(value, ARITHMETIC.get(source.op_type, "add"), operands)
 
 
@@ -206,8 +205,8 @@ def _resize(lifted: Lifted, source: ir.Node, value: Value) -> Node | None:
     if not (shape := x.value.shape):
         return None
     axes = [axis % len(shape) for axis in _attribute(source, "axes") or range(len(shape))]
-    scales = lifted.setting(source, "scales", 1 if lifted.known.opset < 11 else 2, ())
-    sizes = lifted.known.sizes(_input(source, 3))
+    scales = lifted.setting(source, "scales", 1 if lifted.value_info.opset < 11 else 2, ())
+    sizes = lifted.value_info.sizes(_input(source, 3))
     if scales is not None and np.size(scales) == len(axes):
         axes = [axis for axis, scale in zip(axes, np.ravel(scales), strict=True) if scale != 1]
     elif _attribute(source, "keep_aspect_ratio_policy", "stretch") == "stretch":

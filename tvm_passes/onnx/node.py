@@ -54,7 +54,7 @@ def as_operand(value: Value) -> Operand | None:
     return type_of(np.dtype(dtype(value)), sizes)
 
 
-def whole(values: object) -> relax.Expr:
+def int64(values: object) -> relax.Expr:
     return to_relax(np.asarray(values, np.int64))
 
 

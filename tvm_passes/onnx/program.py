@@ -16,7 +16,7 @@ from .batch_norm import explain, rewrite_batch_norms
 from .checks import check_operators
 from .importer import to_relax
 from .read import Source, read, signature_of
-from .value_info import Known
+from .value_info import ValueInfo
 
 
 class OnnxProgram:
@@ -32,11 +32,11 @@ class OnnxProgram:
                 raise Error(f"input {port.name!r} is not a tensor of numbers")
 
     def report(self, signature: Signature, options: Options) -> Report:
-        return explain(self._model, Known(self._model, signature), options)
+        return explain(self._model, ValueInfo(self._model, signature), options)
 
     def folded(self, signature: Signature, options: Options) -> tuple[tvm.IRModule, Report]:
         model = self._model.clone()
-        report = rewrite_batch_norms(model, Known(model, signature), options)
+        report = rewrite_batch_norms(model, ValueInfo(model, signature), options)
         module = to_relax(model, signature)
         if self._has_exact_outputs:
             _check_outputs(self._model.graph, module["main"].ret_ty)

@@ -30,7 +30,7 @@ _QUANTIZING = ("QuantizeLinear", "DequantizeLinear")
 """Their results are not taken as constants: a fold into those would undo the quantization."""
 
 
-class Known:
+class ValueInfo:
     def __init__(self, model: ir.Model, signature: Signature) -> None:
         self.opset = opset_of(model)
         self._evaluator = Evaluator(self.opset)

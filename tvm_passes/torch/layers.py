@@ -15,16 +15,16 @@ from ..errors import Error
 from .rules import (
     Tensor,
     aten,
+    default_rule,
     each_axis,
     in_onnx,
     is_fixed,
     keep_whole,
-    pytorchs,
     rule,
     scalar,
     widened,
 )
-from .windows import whole_averages
+from .windows import integer_averages
 
 keep_whole(
     *(aten.group_norm.default, aten.gru.input),
@@ -36,7 +36,7 @@ keep_whole(
 def _lstm(x: Tensor, state: Sequence[Tensor], *args: Any) -> Any:
     """ONNX's has no projection of the hidden state."""
     is_projected = state[0].shape[-1] != state[1].shape[-1]
-    return pytorchs(aten.lstm.input)(x, state, *args) if is_projected else NotImplemented
+    return default_rule(aten.lstm.input)(x, state, *args) if is_projected else NotImplemented
 
 
 def _batched(operator: Any, rank: int, x: Tensor, *args: Any) -> Any:
@@ -145,7 +145,7 @@ def _average_pool(
     if not x.is_floating_point():
         ones = torch.ones(1, *x.shape[-rank:], dtype=torch.float64)
         options = (ceil_mode, count_include_pad, *filter(None, [divisor_override]))
-        return whole_averages(x, pool(ones, *each, *options), *each)
+        return integer_averages(x, pool(ones, *each, *options), *each)
     if not divisor_override:
         return NotImplemented if each == given else pool(x, *each, ceil_mode, count_include_pad)
     counts = pool(x, *each, ceil_mode).shape[-rank:]
@@ -203,8 +203,8 @@ def _adaptive_average(x: Tensor, sizes: Sequence[Any]) -> Tensor:
 @rule(*(getattr(aten, f"adaptive_max_pool{rank}d").default for rank in (1, 2, 3)))
 def _adaptive_max(x: Tensor, sizes: Sequence[Any]) -> tuple[Tensor, Tensor]:
     """Axis by axis from the last, so that the first of equal maxima is found."""
-    rank, plane = len(sizes), x.shape[-len(sizes) :]
-    y, found = x, torch.arange(math.prod(plane)).reshape(plane).expand(x.shape)
+    rank, spatial = len(sizes), x.shape[-len(sizes) :]
+    y, found = x, torch.arange(math.prod(spatial)).reshape(spatial).expand(x.shape)
     for axis in range(-1, -rank - 1, -1):
         places, _ = _windows(x.shape[axis], sizes[axis])
         y, best = _in_windows(y, axis, places).max(axis)
@@ -231,29 +231,29 @@ def _sample_volume(x: Tensor, grid: Tensor, mode: int, padding: int, align_corne
     )
 
 
-def _new_plane(x: Tensor, sizes: Any, scales: Any) -> list[Any]:
+def _new_spatial(x: Tensor, sizes: Any, scales: Any) -> list[Any]:
     if sizes is not None:
         return list(sizes)
     axes = zip(x.shape[2:], scales, strict=True)
     return [n * int(s) if float(s).is_integer() else torch.sym_int(n * s) for n, s in axes]
 
 
-def _resize(x: Tensor, plane: Sequence[Any], **attributes: Any) -> Tensor:
-    like = x.new_empty((*x.shape[:2], *plane))
+def _resize(x: Tensor, spatial: Sequence[Any], **attributes: Any) -> Tensor:
+    like = x.new_empty((*x.shape[:2], *spatial))
     sizes = torch.stack([scalar(n, torch.int64) for n in like.shape])
     return in_onnx("Resize", [x, None, None, sizes], like, **attributes)
 
 
 def _nearest(offset: float, x: Tensor, sizes: Any, scales: Any) -> Tensor:
     """ONNX divides by a scale, and PyTorch multiplies by its inverse, so ties fall differently."""
-    plane, factors = _new_plane(x, sizes, scales), scales
-    if scales is None and is_fixed(*plane, *x.shape[2:]):
-        factors = [m / n for m, n in zip(plane, x.shape[2:], strict=True)]
+    spatial, factors = _new_spatial(x, sizes, scales), scales
+    if scales is None and is_fixed(*spatial, *x.shape[2:]):
+        factors = [m / n for m, n in zip(spatial, x.shape[2:], strict=True)]
     if factors is not None and all(float(factor).is_integer() for factor in factors):
         given = torch.stack([scalar(factor, torch.float32) for factor in (1, 1, *factors)])
         modes = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
-        return in_onnx("Resize", [x, None, given], x.new_empty((*x.shape[:2], *plane)), **modes)
-    for axis, count in enumerate(plane, 2):
+        return in_onnx("Resize", [x, None, given], x.new_empty((*x.shape[:2], *spatial)), **modes)
+    for axis, count in enumerate(spatial, 2):
         have, want = (scalar(n, torch.float32) for n in (x.shape[axis], count))
         step = have / want if scales is None else scalar(1 / scales[axis - 2], torch.float32)
         if not offset:  # PyTorch has short cuts for these, which ignore the scale.
@@ -267,22 +267,25 @@ def _filtered(
     attributes: dict[str, Any], x: Tensor, sizes: Any, align_corners: bool, scales: Any
 ) -> Tensor:
     """ONNX takes sizes or scales, where PyTorch goes by both: the scale need not give the size."""
-    plane, mode = _new_plane(x, sizes, scales), "align_corners" if align_corners else "half_pixel"
+    spatial, mode = (
+        _new_spatial(x, sizes, scales),
+        "align_corners" if align_corners else "half_pixel",
+    )
     if align_corners and attributes.get("antialias"):
         raise Error("a resize with both antialias and align_corners has no equal in ONNX")
-    axes = zip(x.shape[2:], plane, scales or (), strict=False)
+    axes = zip(x.shape[2:], spatial, scales or (), strict=False)
     if align_corners or all(s % 1 == 0 or (is_fixed(n, m) and m / n == s) for n, m, s in axes):
-        return _resize(x, plane, coordinate_transformation_mode=mode, **attributes)
+        return _resize(x, spatial, coordinate_transformation_mode=mode, **attributes)
     if x.dtype == torch.float64 and any(float(np.float32(s)) != s for s in scales):
         raise Error(f"ONNX would round the scale_factor {scales} of a float64 resize: give a size")
     factors = [scalar(1, torch.float32)] * 2
-    for n, count, scale in zip(x.shape[2:], plane, scales, strict=True):
+    for n, count, scale in zip(x.shape[2:], spatial, scales, strict=True):
         have, want, factor = (scalar(each, torch.float32) for each in (n, count, scale))
         # As a float32 the scale may fall just short of the size, or just reach the next.
         factor = factor * (1 + ((factor * have).floor() - want).sign() * -(2.0**-22))
         is_copied = attributes["mode"] == "linear" and not attributes.get("antialias")
         factors.append(torch.where(want == have, 1, factor) if is_copied else factor)
-    like = x.new_empty((*x.shape[:2], *plane))
+    like = x.new_empty((*x.shape[:2], *spatial))
     return in_onnx("Resize", [x, None, torch.stack(factors)], like, **attributes)
 
 

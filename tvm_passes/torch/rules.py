@@ -40,7 +40,7 @@ def _defaults() -> dict[Any, Rule]:
     return dict(torch.export.default_decompositions().items())
 
 
-def pytorchs(operator: Any) -> Rule:
+def default_rule(operator: Any) -> Rule:
     """PyTorch's own decomposition."""
     return _defaults()[operator]
 

@@ -12,15 +12,15 @@ from torch.nn import functional
 from .rules import Tensor, aten, each_axis, rule
 
 
-def _gathered(x: Tensor, fill: int, plane: Sequence[Any], *window: Sequence[int]) -> Tensor:
-    """As `[..., *plane, taps]`. `window` is the kernel, stride, padding and dilation."""
-    axes = zip(plane, *(each_axis(sizes, len(plane)) for sizes in window), strict=True)
-    for axis, (count, taps, stride, pad, dilation) in enumerate(axes, x.ndim - len(plane)):
+def _gathered(x: Tensor, fill: int, spatial: Sequence[Any], *window: Sequence[int]) -> Tensor:
+    """Each window, as `[..., *spatial, taps]`. `window` is kernel, stride, padding, dilation."""
+    axes = zip(spatial, *(each_axis(sizes, len(spatial)) for sizes in window), strict=True)
+    for axis, (count, taps, stride, pad, dilation) in enumerate(axes, x.ndim - len(spatial)):
         places = torch.arange(count)[:, None] * stride + torch.arange(taps) * dilation - pad
         inside = places.clamp(0, x.shape[axis] - 1)
         rows = x.movedim(axis, -1).index_select(-1, inside.flatten()).unflatten(-1, places.shape)
         x = torch.where(places == inside, rows, fill).movedim(-2, axis)
-    return x.flatten(-len(plane))
+    return x.flatten(-len(spatial))
 
 
 def _max_pool(
@@ -35,20 +35,20 @@ def _max_pool(
     if x.is_floating_point() or x.dtype.itemsize == 1:
         return NotImplemented
     window = kernel, stride or kernel, padding, dilation
-    plane = getattr(functional, f"max_pool{rank}d")(x.float(), *window, ceil_mode).shape[-rank:]
-    return _gathered(x, torch.iinfo(x.dtype).min, plane, *window).amax(-1)
+    spatial = getattr(functional, f"max_pool{rank}d")(x.float(), *window, ceil_mode).shape[-rank:]
+    return _gathered(x, torch.iinfo(x.dtype).min, spatial, *window).amax(-1)
 
 
 for _rank in 1, 2, 3:
     rule(getattr(aten, f"max_pool{_rank}d").default)(partial(_max_pool, _rank))
 
 
-def whole_averages(x: Tensor, of_ones: Tensor, *window: Sequence[int]) -> Tensor:
+def integer_averages(x: Tensor, of_ones: Tensor, *window: Sequence[int]) -> Tensor:
     """`of_ones` is the same pool of a plane of float ones, which shows each window's divisor."""
-    plane = of_ones.shape[-len(window[0]) :]
-    ones = x.new_ones(x.shape[-len(plane) :])
-    sums, counts = (_gathered(y, 0, plane, *window, [1]).sum(-1) for y in (x, ones))
-    divisors = (counts / of_ones.reshape(plane)).round().long()
+    spatial = of_ones.shape[-len(window[0]) :]
+    ones = x.new_ones(x.shape[-len(spatial) :])
+    sums, counts = (_gathered(y, 0, spatial, *window, [1]).sum(-1) for y in (x, ones))
+    divisors = (counts / of_ones.reshape(spatial)).round().long()
     return torch.div(sums, divisors, rounding_mode="trunc")
 
 

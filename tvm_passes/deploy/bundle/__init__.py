@@ -68,7 +68,7 @@ class Bundle:
         weights = program.weights
         lives = arena.lifetimes(step.blocks for step in program.steps)
         offsets = arena.place(lives)
-        arena_bytes = source.team_bytes(threads) + arena.end_of(offsets)
+        arena_bytes = source.thread_group_bytes(threads) + arena.end_of(offsets)
         if max(arena_bytes, weights.stored_bytes + weights.transformed_bytes) > _MOST_BYTES:
             raise Error("a C bundle's weights, and its arena, must each be under 2 GB")
 

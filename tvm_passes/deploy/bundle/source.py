@@ -43,7 +43,7 @@ def identifier(text: str) -> str:
     return f"model_{name}".rstrip("_") if _TAKEN.fullmatch(name) else name
 
 
-def team_bytes(threads: int) -> int:
+def thread_group_bytes(threads: int) -> int:
     """The start of the arena: the threads' own state, and room to align it. C checks the size."""
     return ALIGNMENT + aligned(512 + 32 * threads)
 
@@ -65,7 +65,7 @@ def files(
         "NAME": name.upper(),
         "threads": threads,
         "arena_bytes": arena_bytes,
-        "team_bytes": team_bytes(threads) - ALIGNMENT,
+        "thread_group_bytes": thread_group_bytes(threads) - ALIGNMENT,
         "transformed_bytes": max(program.weights.transformed_bytes, 1),
         "inputs": len(program.inputs),
         "parameters": "".join(f",\n    {parameter}" for parameter in text.parameters()),
@@ -161,7 +161,7 @@ class _Text:
         for number, step in enumerate(self.program.steps):
             places = ", ".join(map(self.address, step.places))
             if isinstance(step.action, Stage):
-                yield f"if (share(team, step{number}, {step.action.tasks})) return fail(team);"
+                yield f"if (share(group, step{number}, {step.action.tasks})) return fail(group);"
             elif step.action == "copy":
                 yield f"memcpy({places}, {step.places[0].size});"
             else:

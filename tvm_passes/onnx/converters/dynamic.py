@@ -13,7 +13,7 @@ from tvm import relax
 from ... import limits
 from ..._tvm import tir
 from ...relax.constants import to_relax
-from ..node import Dim, Node, as_expr, broadcast, broadcast_index, dims_of, is_same, unless, whole
+from ..node import Dim, Node, as_expr, broadcast, broadcast_index, dims_of, int64, is_same, unless
 
 op = relax.op
 
@@ -28,9 +28,9 @@ def symbolic(node: Node, sizes: relax.Expr, known: Sequence[Dim] | None = None) 
 
 def bounded(node: Node, sizes: relax.Expr) -> relax.Expr:
     sizes = node.let(sizes)
-    total = op.prod(op.astype(op.maximum(sizes, whole(1)), "float64"))
+    total = op.prod(op.astype(op.maximum(sizes, int64(1)), "float64"))
     is_large = op.greater(total, to_relax(np.asarray(limits.ELEMENTS, np.float64)))
-    is_bad = op.logical_or(op.less(sizes, whole(0)), is_large)
+    is_bad = op.logical_or(op.less(sizes, int64(0)), is_large)
     return unless(node, sizes, is_bad, f"has a size under 0, or over {limits.ELEMENTS:,} elements")
 
 
@@ -38,20 +38,20 @@ def size_along(node: Node, i: int, axes: object) -> relax.Expr:
     """The sizes of input `i` along an axis, or a list of them, as a tensor."""
     sizes = node.sizes(i)
     if isinstance(sizes, np.ndarray):
-        return whole(sizes[np.asarray(axes, np.int64)])
-    return node.let(op.take(sizes, whole(axes), 0, "clip"))
+        return int64(sizes[np.asarray(axes, np.int64)])
+    return node.let(op.take(sizes, int64(axes), 0, "clip"))
 
 
 def broadcast_sizes(node: Node, shapes: Sequence[relax.Expr]) -> relax.Expr:
     """The shape that some shapes, each a tensor, broadcast to."""
     rank = max(dims_of(shape)[0] for shape in shapes)
-    result = whole([1] * rank)
+    result = int64([1] * rank)
     for shape in shapes:
         if not (count := dims_of(shape)[0]):
             continue
-        own = node.let(op.concat([whole([1] * (rank - count)), shape]) if count < rank else shape)
-        result = node.let(op.where(op.equal(result, whole(1)), own, result))
-        differs = op.logical_and(op.not_equal(own, whole(1)), op.not_equal(own, result))
+        own = node.let(op.concat([int64([1] * (rank - count)), shape]) if count < rank else shape)
+        result = node.let(op.where(op.equal(result, int64(1)), own, result))
+        differs = op.logical_and(op.not_equal(own, int64(1)), op.not_equal(own, result))
         result = unless(node, result, differs, "has shapes that do not broadcast")
     return bounded(node, result)
 

@@ -12,7 +12,7 @@ from tvm import relax
 
 from ...relax.constants import to_relax
 from ...relax.values import cast
-from ..node import Node, unless, whole
+from ..node import Node, int64, unless
 
 op = relax.op
 Bound = int | np.ndarray
@@ -30,8 +30,8 @@ def checked_indices(
         ends = np.reshape([dims[axis] for axis in chosen.ravel()], chosen.shape)
         return within(node, i, -ends * signed, ends - 1, "indices")
     wide = node.let(cast(node.input(i), node.dtype(i), "int64"))
-    end = node.let(op.take(node.sizes(0), whole(chosen), 0, "clip"))
-    least = op.negative(end) if signed else whole(0)
+    end = node.let(op.take(node.sizes(0), int64(chosen), 0, "clip"))
+    least = op.negative(end) if signed else int64(0)
     is_outside = op.logical_or(op.less(wide, least), op.greater_equal(wide, end))
     return unless(node, node.input(i), is_outside, "has an index out of range")
 
@@ -44,7 +44,7 @@ def within(node: Node, i: int, least: Bound, most: Bound, what: str) -> relax.Ex
             raise node.error(problem)
         return node.input(i)
     wide = node.let(cast(node.input(i), node.dtype(i), "int64"))
-    is_outside = op.logical_or(op.less(wide, whole(least)), op.greater(wide, whole(most)))
+    is_outside = op.logical_or(op.less(wide, int64(least)), op.greater(wide, int64(most)))
     return unless(node, node.input(i), is_outside, problem)
 
 

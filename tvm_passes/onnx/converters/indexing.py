@@ -14,7 +14,7 @@ from ...fold.affine import along
 from ...kernels.tir.indexing import ravel
 from ...relax.constants import to_relax
 from ...relax.values import cast, dtype
-from ..node import Dim, Node, dims_of, unless, whole
+from ..node import Dim, Node, dims_of, int64, unless
 from .dynamic import size_along
 from .guards import checked_indices
 
@@ -160,5 +160,5 @@ def one_hot(node: Node) -> relax.Expr:
     indices = node.let(op.expand_dims(op.astype(node.input(0), "int64"), axis))
     classes = np.arange(count).reshape(along(axis % rank, rank))
     is_hot = op.logical_or(*(op.equal(indices, to_relax(c)) for c in (classes, classes - count)))
-    off, on = (op.take(node.input(2), whole(i), 0, "clip") for i in range(2))
+    off, on = (op.take(node.input(2), int64(i), 0, "clip") for i in range(2))
     return op.where(is_hot, on, off)

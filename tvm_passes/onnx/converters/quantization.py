@@ -9,7 +9,7 @@ from ..._tvm import Expr, tir
 from ...fold.affine import along
 from ...kernels.tir import functions as fn
 from ...relax.values import NARROW_FLOATS, cast
-from ..node import Node, Value, whole
+from ..node import Node, Value, int64
 from .casts import readable
 
 op = relax.op
@@ -29,7 +29,7 @@ def _spread(node: Node, i: int) -> relax.Expr:
     if block < 0 or not isinstance(wanted[0], int) or list(sizes) != wanted:
         raise node.error(f"needs a scale and a zero point of shape {tuple(wanted)}, not {sizes}")
     if block:
-        return op.take(x, whole(np.arange(node.shape(0)[axis]) // block), axis, "clip")
+        return op.take(x, int64(np.arange(node.shape(0)[axis]) // block), axis, "clip")
     return op.reshape(x, along(axis, node.rank(0)))
 
 
@@ -61,7 +61,7 @@ def quantize(node: Node) -> relax.Expr:
 
     scale, x = (rounded(op.astype(x, "float32")) for x in (_spread(node, 1), readable(node, 0)[0]))
     ratio = rounded(node.map("ratio", lambda x, scale: x / scale, x, scale))
-    return _quantized(node, ratio, _spread(node, 2) if node.has(2) else whole(0), to)
+    return _quantized(node, ratio, _spread(node, 2) if node.has(2) else int64(0), to)
 
 
 def dequantize(node: Node) -> relax.Expr:
@@ -82,5 +82,5 @@ def dynamic_quantize(node: Node) -> list[Value]:
     least = node.let(op.minimum(op.min(x), nought))
     span = node.let(op.maximum(op.max(x), nought) - least)
     scale = node.let(op.where(op.equal(span, nought), one, span / node.number(255)))
-    zero = _quantized(node, op.negative(least) / scale, whole(0), "uint8")
+    zero = _quantized(node, op.negative(least) / scale, int64(0), "uint8")
     return [_quantized(node, x / scale, zero, "uint8"), scale, zero]

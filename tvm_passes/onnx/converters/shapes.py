@@ -12,7 +12,7 @@ from ... import limits
 from ..._tvm import Expr, tir
 from ...relax.constants import to_relax
 from ...relax.values import cast
-from ..node import Dim, Node, Value, as_expr, broadcast, dims_of, is_same, unless, whole
+from ..node import Dim, Node, Value, as_expr, broadcast, dims_of, int64, is_same, unless
 from .dynamic import bounded, broadcast_sizes, expanded, size_along, symbolic
 from .guards import within
 
@@ -55,7 +55,7 @@ def count_up(node: Node) -> relax.Expr:
     else:
         first, last, stride = (cast(x, node.wide, "int64") for x in (start, limit, step))
         count = op.negative(op.floor_divide(first - last, stride))
-    dims = symbolic(node, bounded(node, op.reshape(op.maximum(count, whole(0)), [1])))
+    dims = symbolic(node, bounded(node, op.reshape(op.maximum(count, int64(0)), [1])))
     y = node.compute(
         "range", dims, lambda at, a, d: a() + at[0].astype(node.wide) * d(), start, step
     )
@@ -82,16 +82,16 @@ def reshape(node: Node) -> relax.Expr:
         known = [None if is_same(n, -1) else n for n in known]
     have, want = as_expr(node.sizes(0)), node.input(1)
     if not rank:
-        is_other = op.not_equal(op.prod(have), whole(1))
+        is_other = op.not_equal(op.prod(have), int64(1))
         return op.reshape(
             unless(node, node.input(0), is_other, "changes the number of elements"), ()
         )
     if copies_zeros and node.rank(0):
-        copied = op.take(have, whole(range(rank)), 0, "clip")
-        want = node.let(op.where(op.equal(want, whole(0)), copied, want))
-    total = node.let(op.prod(have)) if node.rank(0) else whole(1)
-    rest = op.maximum(op.abs(op.prod(want)), whole(1))
-    want = bounded(node, op.where(op.equal(want, whole(-1)), op.divide(total, rest), want))
+        copied = op.take(have, int64(range(rank)), 0, "clip")
+        want = node.let(op.where(op.equal(want, int64(0)), copied, want))
+    total = node.let(op.prod(have)) if node.rank(0) else int64(1)
+    rest = op.maximum(op.abs(op.prod(want)), int64(1))
+    want = bounded(node, op.where(op.equal(want, int64(-1)), op.divide(total, rest), want))
     want = unless(node, want, op.not_equal(op.prod(want), total), "changes the number of elements")
     return op.reshape(node.input(0), relax.ShapeExpr(symbolic(node, want, known)))
 
@@ -115,22 +115,22 @@ def flatten(node: Node) -> relax.Expr:
 def _marked_axes(node: Node, rank: int) -> relax.Expr:
     """A vector that is 1 at each axis that the second input lists, and 0 at the others."""
     axes = op.astype(within(node, 1, -rank, rank - 1, "axes"), "int64")
-    column = op.reshape(op.floor_mod(axes, whole(rank)), [_length(node, 1, "axes"), 1])
-    marks = node.let(op.sum(op.astype(op.equal(column, whole(range(rank))), "int64"), 0))
-    return unless(node, marks, op.greater(marks, whole(1)), "names an axis twice")
+    column = op.reshape(op.floor_mod(axes, int64(rank)), [_length(node, 1, "axes"), 1])
+    marks = node.let(op.sum(op.astype(op.equal(column, int64(range(rank))), "int64"), 0))
+    return unless(node, marks, op.greater(marks, int64(1)), "names an axis twice")
 
 
 def squeeze(node: Node) -> relax.Expr:
     dims, x = node.dims(0), node.input(0)
     if not node.is_constant(1):
         gone, sizes = _marked_axes(node, len(dims)), as_expr(node.sizes(0))
-        is_long = op.not_equal(gone * (sizes - whole(1)), whole(0))
+        is_long = op.not_equal(gone * (sizes - int64(1)), int64(0))
         x = unless(node, x, is_long, "drops an axis whose size is not 1")
         if not (rank := len(dims) - node.shape(1)[0]):
             return op.reshape(x, ())
         # The axis that comes `k`th is the first by which `k + 1` have been kept.
-        kept = op.cumsum(whole(1) - gone, 0)
-        earlier = op.astype(op.less_equal(kept, whole(np.arange(rank)[:, None])), "int64")
+        kept = op.cumsum(int64(1) - gone, 0)
+        earlier = op.astype(op.less_equal(kept, int64(np.arange(rank)[:, None])), "int64")
         sizes = op.take(sizes, op.sum(earlier, 1), 0, "clip")
         return op.reshape(x, relax.ShapeExpr(symbolic(node, sizes)))
     axes = node.axes(node.integers(1, "axes"))
@@ -149,9 +149,9 @@ def unsqueeze(node: Node) -> relax.Expr:
         return op.expand_dims(node.input(0), axes) if axes else node.input(0)
     rank = node.rank(0) + _length(node, 1, "axes")
     new = _marked_axes(node, rank)
-    sizes = as_expr(node.sizes(0)) if node.rank(0) else whole([1])
-    old = op.take(sizes, op.cumsum(whole(1) - new, 0, exclusive=True), 0, "clip")
-    sizes = op.where(op.equal(new, whole(1)), whole(1), old)
+    sizes = as_expr(node.sizes(0)) if node.rank(0) else int64([1])
+    old = op.take(sizes, op.cumsum(int64(1) - new, 0, exclusive=True), 0, "clip")
+    sizes = op.where(op.equal(new, int64(1)), int64(1), old)
     return op.reshape(node.input(0), relax.ShapeExpr(symbolic(node, sizes)))
 
 

@@ -13,7 +13,7 @@ from ..._tvm import Expr, index, tir
 from ...kernels.tir import functions as fn
 from ...relax.constants import to_relax
 from ...relax.values import PAD_MODES
-from ..node import Node, Value, as_expr, dims_of, unless, whole
+from ..node import Node, Value, as_expr, dims_of, int64, unless
 from .dynamic import size_along, symbolic
 
 op = relax.op
@@ -27,7 +27,7 @@ def _fixed_slice(node: Node, cuts: Sequence[tuple[int, int, int, int]]) -> Value
         # Unlike Python, ONNX takes the first element when a backward slice starts before it.
         kept = range(dims[axis])[max(start, -dims[axis]) : end : step]
         if kept and step < 0:
-            y = op.take(y, whole(kept), axis, "clip")
+            y = op.take(y, int64(kept), axis, "clip")
         elif kept and len(kept) < dims[axis]:
             forwards.append((axis, kept[0], kept[-1] + 1, min(step, dims[axis])))
         dims[axis] = len(kept)
@@ -79,9 +79,9 @@ def _slice_at_run_time(
 
     vectors = map(as_expr, (node.sizes(0), starts, ends, axes, steps))
     rows = node.compute("slice_bounds", [3, rank], plan, *vectors)
-    counts = node.let(op.take(rows, whole(2), 0, "clip"))
+    counts = node.let(op.take(rows, int64(2), 0, "clip"))
     known = [None if axis in moving else n for axis, n in enumerate(node.dims(0))]
-    dims = symbolic(node, unless(node, counts, counts < whole(0), _BAD_SLICE), known)
+    dims = symbolic(node, unless(node, counts, counts < int64(0), _BAD_SLICE), known)
 
     def element(at: Sequence[Expr], x: te.Tensor, rows: te.Tensor) -> Expr:
         return x(*(rows(0, k) + i * rows(1, k) if k in moving else i for k, i in enumerate(at)))
@@ -136,14 +136,14 @@ def split(node: Node) -> list[Value]:
         return parts_along(node, axis, [min(each, max(size - i * each, 0)) for i in range(count)])
     total = size_along(node, 0, axis)
     if node.has(1):
-        is_bad = op.logical_or(node.input(1) < whole(0), op.not_equal(op.sum(node.input(1)), total))
+        is_bad = op.logical_or(node.input(1) < int64(0), op.not_equal(op.sum(node.input(1)), total))
         lengths = unless(node, node.input(1), is_bad, "needs sizes that add up to its axis")
     else:
-        lengths = node.let(op.broadcast_to((total + whole(count - 1)) / whole(count), [count]))
+        lengths = node.let(op.broadcast_to((total + int64(count - 1)) / int64(count), [count]))
     ends = node.let(op.cumsum(lengths, 0))
     starts = node.let(ends - lengths)
-    bounds = ([op.take(x, whole([i]), 0, "clip") for x in (starts, ends)] for i in range(count))
-    return [_slice_at_run_time(node, a, b, np.array([axis]), whole([1])) for a, b in bounds]
+    bounds = ([op.take(x, int64([i]), 0, "clip") for x in (starts, ends)] for i in range(count))
+    return [_slice_at_run_time(node, a, b, np.array([axis]), int64([1])) for a, b in bounds]
 
 
 def triangle(node: Node) -> relax.Expr:
@@ -155,7 +155,7 @@ def triangle(node: Node) -> relax.Expr:
         diagonal = (at[1] - at[0]).astype("int64")
         return tir.GE(diagonal, k()) if node.attribute("upper", 1) else tir.LE(diagonal, k())
 
-    k = op.reshape(node.input(1), ()) if node.has(1) else whole(0)
+    k = op.reshape(node.input(1), ()) if node.has(1) else int64(0)
     mask = node.compute("triangle", node.dims(0)[-2:], is_kept, k)
     return op.where(mask, node.input(0), to_relax(np.zeros((), node.dtype(0))))
 
@@ -184,7 +184,7 @@ def pad(node: Node) -> relax.Expr:
         for axis in np.flatnonzero(added.max(1) >= left).tolist() if mode == "reflect" else ():
             # TVM reflects only once, and then reads past the tensor.
             x = op.take(
-                x, whole(np.pad(np.arange(left[axis]), added[axis], "reflect")), axis, "clip"
+                x, int64(np.pad(np.arange(left[axis]), added[axis], "reflect")), axis, "clip"
             )
             added[axis] = 0
         return padded(x)

@@ -11,7 +11,7 @@ from tvm import relax, te
 from ..._tvm import Expr, tir
 from ...kernels.tir import functions as fn
 from ...relax.values import dtype
-from ..node import Node, Value, dims_of, unless, whole
+from ..node import Node, Value, dims_of, int64, unless
 from .dynamic import size_along, symbolic
 from .indexing import gathered_along
 
@@ -45,7 +45,7 @@ def arg_extreme(node: Node) -> relax.Expr:
     last = bool(node.attribute("select_last_index"))
     places = first_extreme(node, node.widened(), axis, extreme, last)
     if not isinstance(size := node.dims(0)[axis], int):
-        is_empty = op.equal(size_along(node, 0, axis), whole(0))
+        is_empty = op.equal(size_along(node, 0, axis), int64(0))
         places = unless(node, places, is_empty, "has no elements to choose from")
     elif not size:
         raise node.error("has no elements to choose from")
@@ -85,9 +85,9 @@ def top_k(node: Node) -> list[Value]:
             places = op.topk(keys, k[0], axis, "indices", largest=False, dtype="int64")
     else:
         count = node.let(
-            op.reshape(node.input(1) if node.has(1) else whole(node.attribute("k")), [1])
+            op.reshape(node.input(1) if node.has(1) else int64(node.attribute("k")), [1])
         )
-        is_bad = op.logical_or(count < whole(0), count > size_along(node, 0, axis))
+        is_bad = op.logical_or(count < int64(0), count > size_along(node, 0, axis))
         (dims[axis],) = symbolic(node, unless(node, count, is_bad, problem))
         order = op.argsort(keys, axis, dtype="int64")
         places = node.cropped("first", order, dims)

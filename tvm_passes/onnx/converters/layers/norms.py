@@ -113,8 +113,10 @@ def group_norm(node: Node) -> relax.Expr:
         y = op.nn.instance_norm(grouped, to_relax(ones), to_relax(0 * ones), 1, [2], _epsilon(node))
         y = cast(op.reshape(node.emit(y), node.dims(0)), dtype(x), node.wide)
     else:
-        images, _, *plane = node.dims(0)
-        grouped = node.let(op.reshape(node.widened(), [images, groups, channels // groups, *plane]))
+        images, _, *spatial = node.dims(0)
+        grouped = node.let(
+            op.reshape(node.widened(), [images, groups, channels // groups, *spatial])
+        )
         centred, _, variance = _moments(node, grouped, [*range(2, rank + 1)])
         y = op.reshape(centred * op.rsqrt(variance + node.number(_epsilon(node))), node.dims(0))
     return node.narrowed(y * op.reshape(scale, along(1, rank)) + op.reshape(bias, along(1, rank)))
@@ -131,7 +133,7 @@ def mean_variance_norm(node: Node) -> relax.Expr:
 
 
 def local_response_norm(node: Node) -> relax.Expr:
-    """The window over the channels is a pool along the middle axis of `[N, 1, C, plane]`."""
+    """The window over the channels is a pool along the middle axis of `[N, 1, C, spatial]`."""
     sizes, size = node.shape(0), node.attribute("size")
     if len(sizes) < 3 or size < 1:
         raise node.error(f"needs an input of rank 3 or more and a size above 0, not {size}")

@@ -49,7 +49,7 @@ _COORDINATES: dict[str, Callable[[_Axis, np.ndarray], np.ndarray]] = {
     "align_corners": lambda a, i: _between(a, i, 0, 1, 0),
     "tf_crop_and_resize": lambda a, i: _between(a, i, *a.roi, sum(a.roi) / 2),
 }
-"""Where output cell `i` lies in the input. In the dtype of `i`."""
+"""Where output element `i` lies in the input, in the dtype of `i`."""
 
 _ROUNDINGS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "round_prefer_floor": lambda x: np.ceil(x - 0.5),
@@ -99,29 +99,29 @@ def _nearest(node: Node, x: relax.Expr, axis: _Axis, at: np.ndarray) -> relax.Ex
     default = "round_prefer_floor" if node.opset >= 11 else "floor" if axis.scale > 1 else "ceil"
     if (rounding := node.attribute("nearest_mode", default)) not in _ROUNDINGS:
         raise node.error(f"has the unknown nearest_mode {rounding!r}")
-    cells = _ROUNDINGS[rounding](at).clip(0, axis.size - 1).astype(np.int64)
+    indices = _ROUNDINGS[rounding](at).clip(0, axis.size - 1).astype(np.int64)
     factor = axis.new_size // axis.size
-    if np.array_equal(cells, np.repeat(np.arange(axis.size), factor)):
+    if np.array_equal(indices, np.repeat(np.arange(axis.size), factor)):
         return relax.op.repeat(x, factor, axis.number)
-    return relax.op.take(x, to_relax(cells), axis.number, "clip")
+    return relax.op.take(x, to_relax(indices), axis.number, "clip")
 
 
 def _filter(node: Node, axis: _Axis, at: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The cells that each output reads and their weights, both `[tap, output]`."""
+    """The indices that each output reads and their weights, both `[tap, output]`."""
     cubic, a = node.attribute("mode") == "cubic", node.attribute("cubic_coeff_a", -0.75)
     squeeze = min(axis.scale, 1) if node.attribute("antialias") else 1
     radius = math.ceil((2 if cubic else 1) / squeeze)
-    cells = np.floor(at).astype(np.int64) + np.arange(1 - radius, radius + 1)[:, None]
-    d = np.abs(cells - at.astype(np.float64)) * squeeze
+    indices = np.floor(at).astype(np.int64) + np.arange(1 - radius, radius + 1)[:, None]
+    d = np.abs(indices - at.astype(np.float64)) * squeeze
     if cubic:
         near, far = ((a + 2) * d - (a + 3)) * d * d + 1, a * (((d - 5) * d + 8) * d - 4)
         weights = np.select([d <= 1, d < 2], [near, far])
     else:
         weights = np.maximum(1 - d, 0)
     if node.attribute("exclude_outside"):
-        weights *= (cells >= 0) & (cells < axis.size)
+        weights *= (indices >= 0) & (indices < axis.size)
     totals = weights.sum(0)
-    return cells.clip(0, axis.size - 1), weights / np.where(totals == 0, 1, totals)
+    return indices.clip(0, axis.size - 1), weights / np.where(totals == 0, 1, totals)
 
 
 def resize(node: Node) -> relax.Expr:
@@ -143,10 +143,10 @@ def resize(node: Node) -> relax.Expr:
             x = node.builder.emit(y)
             y, *rest = (
                 op.multiply(
-                    op.take(x, to_relax(cells), axis.number, "clip"),
+                    op.take(x, to_relax(indices), axis.number, "clip"),
                     to_relax(weights.astype(wide).reshape(along(axis.number, rank))),
                 )
-                for cells, weights in zip(*_filter(node, axis, at), strict=True)
+                for indices, weights in zip(*_filter(node, axis, at), strict=True)
             )
             for term in rest:
                 y = op.add(y, term)

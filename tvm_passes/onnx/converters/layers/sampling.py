@@ -10,7 +10,7 @@ from tvm import relax, te
 
 from ....kernels.te import sampling
 from ....relax.constants import to_relax
-from ...node import Node, unless, whole
+from ...node import Node, int64, unless
 from ..dynamic import size_along
 from ..guards import checked_indices
 
@@ -36,28 +36,28 @@ def grid_sample(node: Node) -> relax.Expr:
     wide = (
         "float64" if "float64" in map(node.dtype, (0, 1)) or "int" in node.dtype(0) else "float32"
     )
-    plane = node.dims(1)[1:-1]
-    grid = node.matched(op.astype(node.input(1), wide), [dims[0], *plane, rank])
+    spatial = node.dims(1)[1:-1]
+    grid = node.matched(op.astype(node.input(1), wide), [dims[0], *spatial, rank])
     x = node.input(0) if "int" in node.dtype(0) and mode == "nearest" else node.widened()
-    y = node.compute("grid_sample", (*dims[:2], *plane), element, x, grid)
+    y = node.compute("grid_sample", (*dims[:2], *spatial), element, x, grid)
     return node.narrowed(y)
 
 
 def affine_grid(node: Node) -> relax.Expr:
     """Each point of a regular grid, as `(x, y, 1)`, times the transposed matrix."""
-    images, _, *plane = sizes = node.integers(1, "size") or [0, 0]
-    rank = len(plane)
+    images, _, *spatial = sizes = node.integers(1, "size") or [0, 0]
+    rank = len(spatial)
     if rank not in (2, 3) or min(sizes) < 0 or node.rank(0) != 3:
         raise node.error(f"has matrices {node.dims(0)} that do not fit the size {sizes}")
     if node.attribute("align_corners"):
-        lines = [np.linspace(-1, 1, n) for n in plane]
+        lines = [np.linspace(-1, 1, n) for n in spatial]
     else:
-        lines = [(2 * np.arange(n) + 1) / n - 1 for n in plane]
-    points = np.stack([*np.meshgrid(*lines, indexing="ij")[::-1], np.ones(plane)], -1)
+        lines = [(2 * np.arange(n) + 1) / n - 1 for n in spatial]
+    points = np.stack([*np.meshgrid(*lines, indexing="ij")[::-1], np.ones(spatial)], -1)
     rows = to_relax(points.reshape(-1, rank + 1).astype(node.wide))
     matrices = node.matched(node.widened(), [images, rank, rank + 1])
     y = op.matmul(rows, op.permute_dims(matrices, [0, 2, 1]))
-    return node.narrowed(op.reshape(y, [images, *plane, rank]))
+    return node.narrowed(op.reshape(y, [images, *spatial, rank]))
 
 
 def _pooled(node: Node, kernel: Callable[..., te.Tensor], *regions: relax.Expr) -> relax.Expr:
@@ -97,7 +97,7 @@ def max_roi_pool(node: Node) -> relax.Expr:
     """The first column of a box is the number of its image."""
     boxes = _boxes(node, 5, bins := tuple(node.attribute("pooled_shape")))
     count = op.astype(size_along(node, 0, 0), node.wide)
-    column = node.let(op.take(boxes, whole(0), 1, "clip"))
+    column = node.let(op.take(boxes, int64(0), 1, "clip"))
     is_outside = op.logical_not(op.logical_and(column > node.number(-1), column < count))
     images = unless(node, op.astype(column, "int64"), is_outside, "has an index out of range")
     kernel = partial(sampling.max_roi_pool, bins=bins, scale=node.attribute("spatial_scale", 1.0))

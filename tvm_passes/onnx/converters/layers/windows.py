@@ -24,7 +24,7 @@ from ..indexing import scattered
 op = relax.op
 
 
-def _plane(node: Node) -> tuple[int, ...]:
+def _spatial(node: Node) -> tuple[int, ...]:
     if not 3 <= (rank := len(node.shape(0))) <= 5:
         raise node.error(f"needs an input of rank 3, 4 or 5, not {rank}")
     return node.shape(0)[2:]
@@ -35,9 +35,9 @@ def _attributes(node: Node) -> Attributes:
 
 
 def _kernel(node: Node, depth: int) -> tuple[int, ...]:
-    """The kernel's plane, once the weights are seen to take `depth` input channels."""
+    """The kernel's spatial dimensions. Checks that the weights take `depth` input channels."""
     x, w = node.shape(0), node.shape(1)
-    if len(_plane(node)) != len(w) - 2 or depth != x[1]:
+    if len(_spatial(node)) != len(w) - 2 or depth != x[1]:
         groups = node.attribute("group", 1)
         raise node.error(f"has weights {w} in {groups} groups, which do not fit its input {x}")
     if tuple(node.attribute("kernel_shape") or w[2:]) != w[2:]:
@@ -56,7 +56,7 @@ def _with_bias(node: Node, y: relax.Expr, channels: int) -> relax.Expr:
 def conv(node: Node) -> relax.Expr:
     groups = node.attribute("group", 1)
     w = _attributes(node).window(
-        _plane(node), _kernel(node, math.prod(node.shape(1)[1:2]) * groups)
+        _spatial(node), _kernel(node, math.prod(node.shape(1)[1:2]) * groups)
     )
     y = getattr(op.nn, CONVS[len(w.kernel) - 1])(
         node.input(0), node.input(1), w.strides, w.before + w.after, w.dilations, groups
@@ -66,15 +66,15 @@ def conv(node: Node) -> relax.Expr:
 
 def conv_transpose(node: Node) -> relax.Expr:
     kernel, groups = _kernel(node, math.prod(node.shape(1)[:1])), node.attribute("group", 1)
-    a, plane, rank = _attributes(node), np.array(_plane(node)), len(kernel)
+    a, spatial, rank = _attributes(node), np.array(_spatial(node)), len(kernel)
     strides, dilations = (a.sizes(name, rank, 1) for name in ("strides", "dilations"))
     extra = a.sizes("output_padding", rank, 0)
-    full = (plane - 1) * strides + (np.array(kernel) - 1) * dilations + 1 + extra
+    full = (spatial - 1) * strides + (np.array(kernel) - 1) * dilations + 1 + extra
     wanted = node.attribute("output_shape")
     if wanted is None and a.auto_pad.startswith("SAME"):
-        wanted = plane * strides
+        wanted = spatial * strides
     pads = a.pads(None if wanted is None else (full - wanted[-rank:]).tolist(), rank)
-    # Output padding is less padding at the end. Both ends may come out negative, adding cells.
+    # Output padding is less padding at the end. A pad may come out negative, which adds elements.
     pads = (*pads[:rank], *(pad - n for pad, n in zip(pads[rank:], extra, strict=True)))
     if min(full - extra - pads[:rank] - pads[rank:]) < 1:
         raise node.error(f"has pads that leave nothing of its output {full.tolist()}")
@@ -85,8 +85,8 @@ def conv_transpose(node: Node) -> relax.Expr:
 
 
 def _pool(node: Node, operators: Sequence[str]) -> tuple[relax.Expr, Window]:
-    a, plane = _attributes(node), _plane(node)
-    w = a.window(plane, a.sizes("kernel_shape", len(plane), 1))
+    a, spatial = _attributes(node), _spatial(node)
+    w = a.window(spatial, a.sizes("kernel_shape", len(spatial), 1))
     y = node.emit(
         getattr(op.nn, operators[len(w.kernel) - 1])(
             node.input(0),
@@ -106,7 +106,7 @@ def max_pool(node: Node) -> list[Value]:
     y, window = _pool(node, MAX_POOLS)
     if not node.has_output(1):
         return [y]
-    axes, transposed = sliding_axes(_plane(node), window), bool(node.attribute("storage_order"))
+    axes, transposed = sliding_axes(_spatial(node), window), bool(node.attribute("storage_order"))
     indices = node.builder.call_te(
         lambda x, y: pool_indices(x, y, axes, transposed),
         *(node.input(0), y),
@@ -115,18 +115,18 @@ def max_pool(node: Node) -> list[Value]:
     return [y, node.emit(indices)]
 
 
-def _whole_plane(node: Node) -> list[int]:
+def _spatial_axes(node: Node) -> list[int]:
     if (rank := node.rank(0)) < 3:
         raise node.error(f"needs an input of rank 3 or more, not {rank}")
     return list(range(2, rank))
 
 
 def global_average_pool(node: Node) -> relax.Expr:
-    return op.mean(node.input(0), _whole_plane(node), keepdims=True)
+    return op.mean(node.input(0), _spatial_axes(node), keepdims=True)
 
 
 def global_max_pool(node: Node) -> relax.Expr:
-    return op.max(node.input(0), _whole_plane(node), keepdims=True)
+    return op.max(node.input(0), _spatial_axes(node), keepdims=True)
 
 
 def _lp(node: Node, total: Callable[[relax.Expr], relax.Expr]) -> relax.Expr:
@@ -140,26 +140,26 @@ def _lp(node: Node, total: Callable[[relax.Expr], relax.Expr]) -> relax.Expr:
 
 
 def global_lp_pool(node: Node) -> relax.Expr:
-    return _lp(node, lambda x: op.sum(x, _whole_plane(node), keepdims=True))
+    return _lp(node, lambda x: op.sum(x, _spatial_axes(node), keepdims=True))
 
 
 def lp_pool(node: Node) -> relax.Expr:
     """A sum is an average that counts every tap, so the pads reach as far as the last window."""
-    a, plane = _attributes(node), _plane(node)
-    w = a.window(plane, a.sizes("kernel_shape", len(plane), 1))
-    axes = zip(w.reach(w.output), w.before, plane, strict=True)
+    a, spatial = _attributes(node), _spatial(node)
+    w = a.window(spatial, a.sizes("kernel_shape", len(spatial), 1))
+    axes = zip(w.reach(w.output), w.before, spatial, strict=True)
     pads = (*w.before, *(max(reach - before - n, 0) for reach, before, n in axes))
-    pool = getattr(op.nn, AVERAGE_POOLS[len(plane) - 1])
+    pool = getattr(op.nn, AVERAGE_POOLS[len(spatial) - 1])
     settings = w.kernel, w.strides, pads, w.dilations
     return _lp(node, lambda x: pool(x, *settings, count_include_pad=True) * node.number(w.taps))
 
 
 def max_unpool(node: Node) -> relax.Expr:
     """An index counts through the whole output, as those of a max pool do through its input."""
-    a, plane = _attributes(node), node.shape(0)[2:]
-    kernel, strides = (a.sizes(name, len(plane), 1) for name in ("kernel_shape", "strides"))
-    pads = np.reshape(a.pads(None, len(plane)), (2, -1)).sum(0)
-    own = (*node.shape(0)[:2], *((np.array(plane) - 1) * strides + kernel - pads).tolist())
+    a, spatial = _attributes(node), node.shape(0)[2:]
+    kernel, strides = (a.sizes(name, len(spatial), 1) for name in ("kernel_shape", "strides"))
+    pads = np.reshape(a.pads(None, len(spatial)), (2, -1)).sum(0)
+    own = (*node.shape(0)[:2], *((np.array(spatial) - 1) * strides + kernel - pads).tolist())
     shape = tuple(node.integers(2, "output_shape")) or own
     if len(shape) != len(own) or min(shape) < 1 or node.shape(1) != node.shape(0):
         raise node.error(f"needs an index for each value, and an output shape unlike {shape}")
@@ -171,12 +171,12 @@ def max_unpool(node: Node) -> relax.Expr:
 
 def columns_to_image(node: Node) -> relax.Expr:
     """Col2Im: each pixel adds up the taps that fall on it."""
-    plane, kernel = (
+    spatial, kernel = (
         tuple(node.integers(*each)) for each in ((1, "image_shape"), (2, "block_shape"))
     )
-    if not plane or len(plane) != len(kernel) or min(plane + kernel) < 1 or node.rank(0) != 3:
+    if not spatial or len(spatial) != len(kernel) or min(spatial + kernel) < 1 or node.rank(0) != 3:
         raise node.error("needs an input of rank 3, and two shapes of one length")
-    w, (images, rows, columns) = _attributes(node).window(plane, kernel), node.shape(0)
+    w, (images, rows, columns) = _attributes(node).window(spatial, kernel), node.shape(0)
     if rows % w.taps or columns != math.prod(w.output):
         raise node.error(f"needs {math.prod(w.output)} columns of {w.taps} values to a channel")
 
@@ -192,4 +192,4 @@ def columns_to_image(node: Node) -> relax.Expr:
         return te.sum(tir.Select(tir.all(*lands), value, tir.const(0, x.dtype)), taps)
 
     x = op.astype(node.input(0), "int32") if node.dtype(0) == "bool" else node.widened()
-    return node.narrowed(node.compute("col2im", (images, rows // w.taps, *plane), element, x))
+    return node.narrowed(node.compute("col2im", (images, rows // w.taps, *spatial), element, x))
