@@ -27,7 +27,7 @@ _OPTIONAL: dict[str, tuple[Peer, tuple[str, ...]]] = {
     converted.NCNN: (converted.ncnn, ("ncnn", "pnnx")),
     converted.MNN: (converted.mnn, ("MNN",)),
 }
-"""Each with the packages that it needs."""
+"""The optional peers, each with the packages that it needs."""
 
 
 def bench(
@@ -82,7 +82,7 @@ def installed_peers() -> dict[str, Peer]:
 
 
 def engines(job: options.Job, others: Mapping[str, Peer]) -> dict[str, peers.Engine]:
-    """Ours, the runtime that the model is for, and those of the `others` that can run it."""
+    """Our engine, the model's own runtime, and each of `others` that can run the model."""
     threads = thread_count(job.threads)
     found: dict[str, peers.Engine] = {OURS: job.model.run}
     with job.file.as_onnx_file() as path:
@@ -104,7 +104,7 @@ def engines(job: options.Job, others: Mapping[str, Peer]) -> dict[str, peers.Eng
 
 
 def errors(job: options.Job, found: dict[str, peers.Engine]) -> dict[str, float]:
-    """Each engine's worst output, against `verify`'s reference. None for that itself."""
+    """Each engine's worst error against `verify`'s reference, which itself has no entry."""
     reference = job.file.reference(job.threads)
     wanted = reference.engine(True)(job.inputs)
     return {

@@ -79,7 +79,7 @@ def trial_of(
     shapes: Sequence[str] | None,
     files: Sequence[str] | None,
 ) -> Trial:
-    """The same for a bundle that was written before. Its header has lost the model's names."""
+    """Like `trial`, for a bundle that was written before. Its header lacks the model's names."""
     place, compiler, declared = _place(target, ssh), toolchain.find(target), file.signature()
     ports = zip_longest(written.inputs, declared.inputs)
     outputs = zip_longest(written.outputs, declared.outputs)

@@ -23,7 +23,7 @@ from .output import working
 
 
 class ModelFile:
-    """It is read when it is first needed, and exported once."""
+    """The file is read when it is first needed, and a torch program is exported once."""
 
     def __init__(self, path: Path) -> None:
         self.path, self.is_from_torch = path.expanduser(), is_from_torch(path)
@@ -43,7 +43,7 @@ class ModelFile:
         return signature_of(read(self.onnx))
 
     def check_is_source(self, library: Path, built: Signature) -> None:
-        """That the inputs and outputs of a `library` can be this model's."""
+        """Check that `built`, the inputs and outputs of `library`, can be this model's."""
         problem, declared = f"{library} was not compiled from {self.path}", self.signature()
         if _ports(built) != _ports(declared):
             raise Error(f"{problem}: it is {_ports(built)}, and the model is {_ports(declared)}")
@@ -63,7 +63,7 @@ class ModelFile:
 
     @contextmanager
     def as_onnx_file(self) -> Iterator[Path]:
-        """For the other runtimes to load."""
+        """The model as an ONNX file, for the other runtimes to load."""
         if not self.is_from_torch:
             yield self.path
             return

@@ -1,4 +1,4 @@
-"""Results on stdout and progress on stderr. Names from a model are shown as text, never obeyed."""
+"""Results on stdout, progress on stderr. Markup and escapes in a model's names stay plain text."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ def printable(text: str) -> str:
 
 @contextmanager
 def beside(destination: Path) -> Iterator[None]:
-    """If a command's file goes to stdout, what it has to say goes to stderr."""
+    """Print to stderr instead, if the command's output file is stdout."""
     with redirect_stdout(sys.stderr) if is_stdout(destination) else nullcontext():
         yield
 
@@ -59,7 +59,7 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
 
 @contextmanager
 def working(what: str, done: str | None = None) -> Iterator[None]:
-    """A spinner on a terminal, and then a line anywhere. Failing leaves stderr to the error."""
+    """A spinner on a terminal, then `done` with the time. A failure prints nothing here."""
     start = time.perf_counter()
     with _err.status(what):
         yield

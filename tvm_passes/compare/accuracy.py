@@ -12,8 +12,8 @@ import numpy as np
 from ..signature import Input
 
 _TOLERANCES = {"bfloat16": 8e-2, "float16": 1e-2, "float32": 1e-4, "float64": 1e-9}
-_CHAOS = 10
-"""An error within this factor of the reference's own unsteadiness proves nothing."""
+_NOISE_FACTOR = 10
+"""An error within this factor of the reference's own `noise` proves nothing."""
 
 Verdict = Literal["matches", "differs", "cannot tell"]
 
@@ -28,7 +28,7 @@ class Comparison:
 
     @property
     def verdict(self) -> Verdict:
-        if self.noise > self.tolerance or self.tolerance < self.error < _CHAOS * self.noise:
+        if self.noise > self.tolerance or self.tolerance < self.error < _NOISE_FACTOR * self.noise:
             return "cannot tell"
         return "matches" if self.error <= self.tolerance else "differs"
 

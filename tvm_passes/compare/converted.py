@@ -27,8 +27,8 @@ _MNN_CONVERT = "import sys, _tools; _tools.mnnconvert(sys.argv)"
 
 
 def _convert(peer: str, model: Path, folder: Path, command: list[str], result: str) -> str:
-    """In a process of its own, since converters print much, and may crash."""
-    # The copy holds its weights: MNN would go on without a file of them that it cannot find.
+    """Run a peer's converter in a subprocess, since converters print much, and may crash."""
+    # The copy holds its weights: MNN would silently skip external data that it cannot find.
     onnx.save(ir.to_proto(read(model)), folder / "model.onnx")
     done = subprocess.run(command, cwd=folder, capture_output=True)
     if done.returncode or not (folder / result).exists():
@@ -38,7 +38,7 @@ def _convert(peer: str, model: Path, folder: Path, command: list[str], result: s
 
 @contextmanager
 def _without_stdout() -> Iterator[None]:
-    """MNN greets from C, among our results."""
+    """Send stdout to stderr: MNN's C code prints a banner, which would land among our results."""
     sys.stdout.flush()
     saved = os.dup(1)
     os.dup2(2, 1)
@@ -56,7 +56,7 @@ def _require_float32(peer: str, example: Inputs) -> None:
 
 
 def ncnn(model: Path, threads: int, example: Inputs) -> Engine:
-    """Its tensors have no batch axis."""
+    """ncnn's tensors have no batch axis."""
     _require_float32(NCNN, example)
     if any(x.shape[:1] != (1,) or not 2 <= x.ndim <= 5 for x in example.values()):
         raise Error(f"{NCNN} is timed only on a batch of one")

@@ -17,7 +17,7 @@ _NARROW = torch.float16, torch.bfloat16
 
 
 def narrow_dtypes(program: torch.export.ExportedProgram) -> set[str]:
-    """Those of float16 and bfloat16 that the program computes in."""
+    """Which of float16 and bfloat16 the program computes in."""
     inputs = program.graph_signature.user_inputs
     values = (
         node.meta.get("val")
@@ -35,7 +35,7 @@ def pytorch(
     optimised: bool = True,
     in_float32: bool = False,
 ) -> Engine:
-    """Unoptimised, it does without oneDNN. `in_float32` is for a float16 program."""
+    """Unless `optimised`, oneDNN is off. `in_float32` is for a float16 program."""
     module, signature = copy.deepcopy(program.graph_module), program.graph_signature
 
     def held(x: Any) -> Any:

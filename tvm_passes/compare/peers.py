@@ -19,7 +19,7 @@ PYTORCH = "PyTorch"
 
 
 def onnx_session(model: Path | bytes, threads: int, optimised: bool = True) -> Any:
-    """With a thread count given, it pins no thread to a core."""
+    """Given a thread count, ONNX Runtime pins no thread to a core."""
     import onnxruntime as ort
 
     options = ort.SessionOptions()
@@ -42,7 +42,7 @@ def onnx_runtime(model: Path, threads: int, optimised: bool = True) -> Engine:
 
 
 def openvino_request(model: Path | bytes, threads: int, example: Inputs) -> Any:
-    """Compiled for the shapes of `example`. Left to itself it would compute in bfloat16."""
+    """Compiled for the shapes of `example`, in float32: by default OpenVINO would use bfloat16."""
     with reported_as(f"{OPENVINO} cannot load the model"):
         import openvino as ov
 

@@ -20,9 +20,9 @@ from .accuracy import widened
 class Reference:
     name: str
     engine: Callable[[bool], peers.Engine]
-    """With its optimisations or without. How far the two differ shows how steady the model is."""
+    """Takes whether to optimise. How far the two results differ shows how stable the model is."""
     narrow_dtypes: Collection[str]
-    """Those that the model computes in, and that the reference has replaced by float32."""
+    """The 16-bit floats that the model computes in, which the reference replaces by float32."""
 
     @property
     def results(self) -> str:

@@ -1,1 +1,1 @@
-"""The planner: where each BatchNorm goes, or why it cannot. It knows numpy and no IR."""
+"""The planner: where each BatchNorm is folded, or why it cannot be. It uses numpy and no IR."""

@@ -11,7 +11,7 @@ from .scale_shifts import ScaleShift
 from .weights import Weights
 
 _HARMFUL_SPREAD = 16
-"""The median channel is then left with 4 of int8's 8 bits."""
+"""Widest channel over median one. At this ratio the median is left with 4 of int8's 8 bits."""
 _NOTABLE_GROWTH = 4
 
 

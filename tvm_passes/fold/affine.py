@@ -23,7 +23,7 @@ def varying(shape: Sequence[int]) -> set[int]:
 
 @dataclass(frozen=True, eq=False)
 class Affine:
-    """Two arrays of one shape. It has the rank of `x`, and 1 on each axis that they ignore."""
+    """Two arrays of one shape, with the rank of `x` and 1 on each axis that they ignore."""
 
     scale: np.ndarray
     shift: np.ndarray
@@ -59,6 +59,6 @@ class Affine:
         return Affine(*both)
 
     def working_dtype(self, dtype: str) -> str:
-        """Float32 at least, since a float16 layer's scale can overflow float16."""
+        """The dtype to apply this in: float32 at least, as a scale can overflow float16."""
         fits = np.abs([self.scale, self.shift]).max() <= np.finfo(np.float32).max
         return "float32" if fits and dtype != "float64" else "float64"

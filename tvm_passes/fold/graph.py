@@ -26,7 +26,7 @@ def same_size(a: Size, b: Size) -> bool:
 
 @dataclass(frozen=True, eq=False)
 class Value:
-    """What any node computes."""
+    """The tensor that a node computes."""
 
     name: str
     shape: Shape | None
@@ -35,11 +35,11 @@ class Value:
 
 @dataclass(frozen=True, eq=False)
 class Node:
-    """An operator or input that no rule knows, and the base of those that one does."""
+    """An operator or input that has no rule, and the base class of the operators that do."""
 
     value: Value
     kind: str
-    """What a reason calls it, such as "conv" or "input"."""
+    """What the report's reasons call the node, such as "conv" or "input"."""
     inputs: tuple[Node, ...] = field(default=(), repr=False)
     obstacle: str = field(default="cannot absorb it", kw_only=True)
     """Why a scale and shift stops here, if no rule applies."""
@@ -53,13 +53,13 @@ class Linear(Node):
     """A convolution, a dense layer, or a norm's gamma and beta."""
 
     weights: Weights | None
-    """None if they arrive at run time."""
+    """None if the weights arrive at run time."""
     quantized: bool = False
-    """Whether they are None because they are stored as whole numbers, which must not change."""
+    """Whether `weights` is None because they are stored as integers, which must not change."""
     biased: bool = False
-    """If it is not, a constant that is added to it is its bias."""
+    """Whether the layer has a bias. If not, a constant added to its result counts as one."""
     padded: bool = False
-    """Whether it reads zeros around or between the elements of its input."""
+    """Whether the layer reads zeros around or between the elements of its input."""
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -67,7 +67,7 @@ class BatchNorm(Node):
     axis: int
     epsilon: float
     statistics: Statistics | None
-    """None if they arrive at run time."""
+    """None if the statistics arrive at run time."""
     training: bool = False
 
 
@@ -81,7 +81,7 @@ class Step(Node):
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Sum(Node):
     sign: int
-    """Of the second input."""
+    """The sign of the second input: 1 for an add, -1 for a subtract."""
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -96,7 +96,7 @@ class Spatial(Node):
     axes: frozenset[int]
     is_max: bool = False
     padded: bool = False
-    """Whether zeros are among those elements."""
+    """Whether zero padding is among the elements of a mean or a maximum."""
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -181,7 +181,7 @@ def arithmetic(value: Value, kind: str, operands: Sequence[Node | np.ndarray]) -
 
 
 def _step(kind: str, x: Node, operands: Sequence[Node | np.ndarray]) -> Affine | None:
-    """None unless it is finite and affine in `x`, and does not broadcast `x`."""
+    """`x` with a constant as an `Affine`. None if not affine, not finite, or `x` broadcasts."""
     (c,) = (operand for operand in operands if isinstance(operand, np.ndarray))
     shape, x_is_first = x.value.shape, operands[0] is x
     if shape is None or c.ndim > len(shape) or not c.size or (kind == "divide" and not x_is_first):

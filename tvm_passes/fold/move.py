@@ -54,7 +54,7 @@ class Move:
                 work += list(zip(self.wiring.inputs[node], parts, strict=True))[::-1]
 
     def forward(self) -> None:
-        """Users are visited in order, so that a node is reached with all of its inputs known."""
+        """Visits users in graph order, so that each is reached after all of its inputs."""
         wiring = self.wiring
         owed: dict[Node, Affine] = {}
         """The scale and shift that each value now lacks."""

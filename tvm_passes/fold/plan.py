@@ -1,4 +1,4 @@
-"""Where each BatchNorm goes, or why it cannot."""
+"""The plan for a graph: where each BatchNorm is folded, or why it cannot be."""
 
 from __future__ import annotations
 
@@ -36,15 +36,15 @@ class Plan:
     weights: dict[Node, Weights] = field(default_factory=dict)
     """Layers that get new weights and, unless it is None, a new bias."""
     biases: dict[Node, Node] = field(default_factory=dict)
-    """For some of them, the step that added the old bias. It is among the `removed`."""
+    """For a layer in `weights`, the step that added its old bias, if any. It is in `removed`."""
     statistics: dict[Node, Statistics] = field(default_factory=dict)
     """BatchNorms that get new parameters."""
     removed: set[Node] = field(default_factory=set)
-    """Nodes that become their input."""
+    """Nodes that are replaced by their input."""
     went_forward: set[Node] = field(default_factory=set)
-    """Those of them whose input keeps its value, so that their own is no longer computed."""
+    """Removed nodes whose input keeps its value, so that their own is no longer computed."""
     lowered: dict[Node, Affine | None] = field(default_factory=dict)
-    """Nodes that become a multiply and an add. None: compute the two at run time."""
+    """Nodes that become a multiply and an add. None: compute the scale and shift at run time."""
     report: Report = field(default_factory=Report)
 
 

@@ -15,9 +15,9 @@ class Record:
     """The BatchNorm's name in the user's model."""
     action: Action
     into: tuple[str, ...] = ()
-    """The layers that absorbed it, if it was folded."""
+    """The layers that absorbed the BatchNorm, if it was folded."""
     reason: str = ""
-    """Why it was not folded."""
+    """Why the BatchNorm was not folded."""
     dead_channels: tuple[int, ...] = ()
     """Channels whose variance is 1e-12 or less."""
 
@@ -50,7 +50,7 @@ def _records(rows: Iterable[Mapping[str, Any]]) -> tuple[Record, ...]:
 
 
 def report_from_dict(data: Mapping[str, Any]) -> Report:
-    """A saved library need not have `scale_shifts`."""
+    """The inverse of `Report.to_dict`. A saved library's report may lack `scale_shifts`."""
     batch_norms, scale_shifts = data["batch_norms"], data.get("scale_shifts", ())
     return Report(_records(batch_norms), _records(scale_shifts), tuple(data["warnings"]))
 

@@ -21,13 +21,13 @@ class ScaleShift:
 
     nodes: list[Node]
     affine: Affine | None
-    """With all that it has absorbed. None if it cannot move, and then `reason` says why."""
+    """Includes what has been absorbed. None if it cannot move, and then `reason` says why."""
     reason: str = ""
     statistics: Statistics | None = None
-    """In float64, and repaired if that was asked for."""
+    """A BatchNorm's parameters, in float64, and repaired if that was asked for."""
     dead: tuple[int, ...] = ()
     magnitude: np.ndarray = field(default_factory=lambda: np.ones(()))
-    """How large its results are expected to be."""
+    """How large the results are expected to be."""
     absorbed: bool = False
     went_forward: bool = False
     into: list[Node] = field(default_factory=list)
@@ -57,7 +57,7 @@ class ScaleShift:
         return exact.rounded_like(self.node.statistics, str(self.node))
 
     def check_cancellation(self, dtype: np.dtype, layer: Node) -> None:
-        """In front of weights, a large mean is taken off only after they have been rounded."""
+        """Declines a large mean, which `layer` would subtract only after rounding its weights."""
         assert self.affine
         shift, size = (np.sqrt(np.mean(np.square(x))) for x in (self.affine.shift, self.magnitude))
         if shift * 4 * epsilon(dtype) ** 0.5 > size:
@@ -77,7 +77,7 @@ class Layer:
 
 
 def find_layers(graph: Graph, wiring: Wiring) -> dict[Node, Layer]:
-    """Takes each bias out of the wiring."""
+    """The layers with constant weights. Takes each step that adds a bias out of the wiring."""
     layers: dict[Node, Layer] = {}
     for node in graph.nodes:
         if not isinstance(node, Linear):
@@ -94,7 +94,7 @@ def find_layers(graph: Graph, wiring: Wiring) -> dict[Node, Layer]:
 
 
 def find_scale_shifts(graph: Graph, wiring: Wiring, repair: bool) -> dict[Node, ScaleShift]:
-    """Takes each step of a run but the first out of the wiring."""
+    """The BatchNorms and the runs of steps. Of a run, only the first step stays in the wiring."""
     found: dict[Node, ScaleShift] = {}
     for node in graph.nodes:
         if isinstance(node, BatchNorm):

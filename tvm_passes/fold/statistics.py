@@ -27,7 +27,7 @@ class Statistics:
     def of(
         parts: list[np.ndarray | None], epsilon: float, scale: bool = True, center: bool = True
     ) -> Statistics | None:
-        """None if a part that counts arrives at run time."""
+        """None if a parameter that is used arrives at run time."""
         gamma, beta, mean, variance = parts
         if mean is None or variance is None:
             return None
@@ -81,7 +81,7 @@ class Statistics:
         return Affine(scale, self.beta - scale * self.mean)
 
     def computing(self, affine: Affine) -> Statistics:
-        """The gamma and beta with which this mean and variance come to `affine`."""
+        """These statistics, with the gamma and beta that make the BatchNorm compute `affine`."""
         scale, shift = affine.scale.ravel(), affine.shift.ravel()
         gamma = scale * np.sqrt(self.variance + self.epsilon)
         return replace(self, gamma=gamma, beta=shift + scale * self.mean)

@@ -68,7 +68,7 @@ class Weights:
 
     @property
     def bias_vector(self) -> np.ndarray:
-        """For a layer that holds its own bias."""
+        """The bias as a vector, for an operator that takes its bias as an input."""
         assert self.bias is not None
         return self.bias.ravel()
 
@@ -136,7 +136,7 @@ def norm_weights(
     scale: bool = True,
     center: bool = True,
 ) -> Weights | None:
-    """The last step of an instance norm. None if a part of it arrives at run time."""
+    """An instance norm's gamma and beta as weights. None if either arrives at run time."""
     if gamma is None or beta is None or gamma.ndim != 1 or beta.shape != gamma.shape:
         return None
     gamma, beta = gamma if scale else np.ones_like(gamma), beta if center else np.zeros_like(beta)

@@ -1,4 +1,4 @@
-"""Who reads whom, as the planner takes nodes out of a graph."""
+"""The inputs and users of each node, kept up to date as the planner takes nodes out."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ class Wiring:
         self.position = {node: i for i, node in enumerate(graph.nodes)}
         self.inputs = {node: list(node.inputs) for node in graph.nodes}
         self.users: dict[Node, list[Node | None]] = {node: [] for node in graph.nodes}
-        """Once for each time that it is read. None is an output. Dead nodes read nothing."""
+        """A user is listed once per read. None is an output. Dead nodes are not users."""
         for node in graph.outputs:
             self.users[node].append(None)
         for node in reversed(graph.nodes):

@@ -28,7 +28,7 @@ def explain(model: ir.Model, value_info: ValueInfo, options: Options) -> Report:
 @reported_as("cannot make sense of the model")
 @collector_paused()
 def rewrite_batch_norms(model: ir.Model, value_info: ValueInfo, options: Options) -> Report:
-    """Changes `model`. A BatchNorm that is to be lowered at run time stays one."""
+    """Changes `model` in place. A BatchNorm that is to be lowered at run time stays a BatchNorm."""
     lifted = Lifted(model, value_info)
     decided, sites, editor = plan(lifted.facts, options), lifted.sites, _Editor(model, value_info)
     adds = {
@@ -47,7 +47,7 @@ def rewrite_batch_norms(model: ir.Model, value_info: ValueInfo, options: Options
         elif statistics := decided.statistics.get(node):
             for i, (name, part) in enumerate(zip(PARTS, statistics.parts, strict=True), 1):
                 editor.set_input(sites[node], i, part, name)
-    editor.sweep()
+    editor.remove_unused()
     return decided.report
 
 
@@ -56,7 +56,7 @@ def _holds_bias(layer: ir.Node, weights: Weights) -> bool:
 
 
 class _Editor:
-    """Changes that keep as many of the model's names as they can."""
+    """Edits a model, and keeps as many of its names as possible."""
 
     def __init__(self, model: ir.Model, value_info: ValueInfo) -> None:
         self.model, self.value_info = model, value_info
@@ -109,7 +109,7 @@ class _Editor:
         new.metadata_props.update(old.metadata_props)
 
     def layer(self, node: ir.Node, weights: Weights, add: ir.Node | None) -> None:
-        """`add` is the operator that adds the bias, if the layer cannot hold it."""
+        """Give a layer new weights. `add` is the node that adds its bias, if it cannot hold one."""
         self.set_input(node, 1, weights.kernel, "weight")
         for factor in "alpha", "beta":
             node.attributes.pop(factor, None)
@@ -131,7 +131,7 @@ class _Editor:
         self.set_input(add, 1 - add.inputs.index(self.data(add)), bias, "bias")
 
     def data(self, node: ir.Node) -> ir.Value:
-        """The operand of a BatchNorm or a step."""
+        """The data input of a BatchNorm, or of arithmetic with a constant."""
         first, second = node.inputs[:2]
         is_first = node.op_type == "BatchNormalization" or self.value_info.constant(first) is None
         (operand,) = _present([first if is_first else second])
@@ -177,7 +177,7 @@ class _Editor:
         assert node.graph is not None
         node.graph.remove(node, safe=True)
 
-    def sweep(self) -> None:
+    def remove_unused(self) -> None:
         """Delete the constants that are no longer read, and whatever only made them."""
         unlisted = set()
         while self.released:

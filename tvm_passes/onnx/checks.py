@@ -32,7 +32,7 @@ def check_operators(model: ir.Model) -> None:
     for node in nodes:
         with reported_as(f"cannot import {node.op_type} {name_of(node)!r}"):
             if node.op_type == "GroupNormalization":
-                pass  # Its first version is deprecated, which the checker does not let by.
+                pass  # The checker refuses its first version, which is deprecated.
             elif node.op_type != "If":
                 onnx.checker.check_node(to_proto(node), context)
             elif [len(body.outputs) for body in bodies(node)] != [len(node.outputs)] * 2:
@@ -41,7 +41,7 @@ def check_operators(model: ir.Model) -> None:
 
 
 def _check_inputs(node: ir.Node, opset: int) -> None:
-    """ONNX's checker lets one of a list of inputs be left out, and TVM crashes on that."""
+    """ONNX's checker accepts an omitted variadic input, on which TVM crashes."""
     formals = onnx.defs.get_schema(node.op_type, opset).inputs
     for i, value in enumerate(node.inputs):
         option = formals[min(i, len(formals) - 1)].option

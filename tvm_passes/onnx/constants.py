@@ -1,4 +1,4 @@
-"""Nodes whose inputs are all known, computed by ONNX's own evaluator where it is right."""
+"""Constant folding of ONNX nodes, by ONNX's own evaluator where that is right."""
 
 from __future__ import annotations
 
@@ -33,11 +33,11 @@ _NOT_EVALUATED = (
     "Upsample",
 )
 """Converted even on constants. Every BatchNorm belongs in the report, and the windows and resizes
-would take the evaluator minutes. It gets the rest wrong for some opset, dtype or attribute."""
+would take the evaluator minutes. The others it gets wrong for some opset, dtype or attribute."""
 _SUMMING = ("Col2Im", "Cum", "Einsum", "Gemm", "Global", "Lp", "MatMul", "Reduce")
-"""Operators whose names begin so are evaluated in float32, not in a narrower float."""
+"""Operators with these prefixes are evaluated in float32, not in a narrower float."""
 _EVALUATED_AS = {"DequantizeLinear": 19}
-"""The evaluator lacks the versions before these, which only added to them."""
+"""The oldest opset in which the evaluator has an operator. It is a superset of the earlier ones."""
 
 
 def _slice(x: np.ndarray, starts: Any, ends: Any, axes: Any = None, steps: Any = None) -> Any:
@@ -55,11 +55,11 @@ _IN_NUMPY: dict[str, Callable[..., np.ndarray]] = {
     "Squeeze": lambda x, axes=None: x.squeeze(None if axes is None else tuple(np.ravel(axes))),
     "Unsqueeze": lambda x, axes: np.expand_dims(x, tuple(np.ravel(axes))),
 }
-"""Shapes are worked out with these, and the evaluator fails on axes that are not in order."""
+"""Shape arithmetic needs these operators, and the evaluator fails if their axes are not sorted."""
 
 
 def _overflows(node: onnx.NodeProto, feeds: dict[str, np.ndarray]) -> bool:
-    """The evaluator quantizes by way of int32, and saturates only after that."""
+    """Whether a QuantizeLinear may overflow the evaluator, which casts to int32 and then clips."""
     x, scale = (np.abs(feeds[name].astype(np.float64)) for name in node.input[:2])
     return not x.max(initial=0) <= scale.min(initial=np.inf) * np.iinfo(np.int32).max
 
@@ -81,7 +81,7 @@ class Evaluator:
             return [inputs[0]]
         proto = to_proto(node)
         feeds = {name: x for name, x in zip(proto.input, inputs, strict=False) if x is not None}
-        if op == "Range":  # Exporters write its scalars as vectors, and runtimes take them.
+        if op == "Range":  # Exporters write Range's scalars as vectors, and runtimes take them.
             feeds = {name: x.reshape(()) for name, x in feeds.items()}
         if op in ("Div", "Mod") and (by := feeds[proto.input[1]]).dtype.kind in "iu" and 0 in by:
             raise ValueError("it divides a whole number by zero")

@@ -44,7 +44,7 @@ def empty_of(ty: onnx.TypeProto | None) -> np.ndarray | None:
 def infer(
     node: onnx.NodeProto, inputs: Mapping[str, Operand], opset: int
 ) -> dict[str, onnx.TypeProto]:
-    """The outputs' types, by name. None is over the limits."""
+    """The outputs' types, by name. Raises if a shape is over the limits."""
     data = {
         name: onnx.numpy_helper.from_array(x, name)
         for name, x in inputs.items()

@@ -263,4 +263,4 @@ _READERS: dict[str, Callable[[Lifted, ir.Node, Value], Node | None]] = {
     "Pad": _pad,
     "Transpose": _transpose,
 }
-"""Each returns None for a node that it does not understand."""
+"""A reader returns None for a node that it does not understand."""

@@ -80,7 +80,7 @@ class Node:
         return default if attribute is None else attribute.value
 
     def choice(self, name: str, *allowed: str) -> str:
-        """An attribute that is one of some words. The first is the default."""
+        """A string attribute that must be one of `allowed`. The first is the default."""
         if (word := self.attribute(name, allowed[0])) not in allowed:
             raise self.error(f"has the unknown {name} {word!r}")
         return str(word)
@@ -111,7 +111,7 @@ class Node:
         return all(isinstance(n, int) for n in self.dims(i))
 
     def is_constant(self, i: int) -> bool:
-        """Also true of an input that is left out."""
+        """Whether input `i` is known at compile time, or is left out."""
         return not self.has(i) or isinstance(self.values[i], np.ndarray)
 
     def shape(self, i: int) -> tuple[int, ...]:
@@ -169,7 +169,7 @@ class Node:
         return to_relax(np.asarray(value, self.wide))
 
     def narrowed(self, y: relax.Expr, to: str = "") -> relax.Expr:
-        """`y` in the first input's dtype. Arithmetic that follows may still read it unrounded."""
+        """`y` cast to `to`, or the first input's dtype. Later arithmetic may read it unrounded."""
         if dtype(y := self.named(y)) == (to := to or self.dtype(0)):
             return y
         self.roundings.add(rounded := self.emit(relax.op.astype(y, to)))
@@ -178,7 +178,7 @@ class Node:
     # Results
 
     def let(self, expr: relax.Expr) -> relax.Expr:
-        """`expr`, with its type worked out, for use in several places."""
+        """`expr` bound to a variable, so that it has a type and can be used in several places."""
         return self.builder.emit(expr) if isinstance(expr, relax.Call) else expr
 
     def compute(
@@ -203,7 +203,7 @@ class Node:
         return self.compute(name, shape, element, *given)
 
     def emit(self, expr: relax.Expr) -> relax.Var:
-        """Bind `expr` under the node's own name, to the letter, so that reports can use it."""
+        """Bind `expr` under exactly the node's name, so that reports can use the name."""
         expr = self.builder.normalize(expr)
         var = relax.Var(name_of(self.source), expr.ty)
         self.builder.emit_normalized(relax.VarBinding(var, expr))
@@ -213,7 +213,7 @@ class Node:
         return expr if isinstance(expr, relax.Var) else self.emit(expr)
 
     def settle(self, sizes: Mapping[int, Dim]) -> None:
-        """Fix those of these axes of the first input whose sizes depend on the data."""
+        """Give these axes of the first input these sizes, where their own depend on the data."""
         dims = list(self.dims(0))
         for axis, size in sizes.items():
             dims[axis] = dims[axis] if isinstance(dims[axis], int) else size
@@ -254,7 +254,7 @@ class Node:
         return self.builder.match_cast(x, relax.TensorType([*dims], dtype(x)))
 
     def _copied_as(self, x: relax.Expr, dims: Sequence[Dim]) -> relax.Expr:
-        """TVM takes a match_cast to a size that is not fixed for its definition, and drops it."""
+        """A checked copy. TVM drops a match_cast to a symbolic size, taking it for a definition."""
         shapes = (relax.ShapeExpr([*map(index, each)]) for each in (dims_of(x), dims))
         differs = relax.op.not_equal(*(self._as_tensor(self.builder.emit(s)) for s in shapes))
         x = unless(self, x, differs, "has inputs whose shapes do not fit")
@@ -266,7 +266,7 @@ class Node:
 
 
 def unless(node: Node, x: relax.Expr, is_bad: relax.Expr, problem: str) -> relax.Expr:
-    """`x`, if `is_bad` is false everywhere. Whatever reads it waits for the check."""
+    """`x`, after a check that fails the call with `problem` if any of `is_bad` is true."""
     x, is_bad = node.let(x), node.let(is_bad)
     faults = relax.op.astype(is_bad, "int32")
     count = node.let(relax.op.max(faults) if is_bad.ty.ndim else faults)
@@ -283,7 +283,7 @@ def is_same(a: Dim, b: Dim) -> bool:
 
 
 def broadcast(shapes: Sequence[Sequence[Dim]]) -> list[Dim]:
-    """For each axis a size other than 1 if there is one, and a fixed one for choice."""
+    """The broadcast shape: on each axis a size other than 1 if there is one, preferably fixed."""
     sizes = []
     for axis in range(-max(map(len, shapes)), 0):
         given = [s[axis] for s in shapes if len(s) >= -axis and not is_same(s[axis], 1)]

@@ -20,10 +20,10 @@ from .value_info import ValueInfo
 
 
 class OnnxProgram:
-    """It is folded before the import, so that `compile` does just what `explain` says."""
+    """The model is folded before the import, so that `compile` does just what `explain` says."""
 
     def __init__(self, source: Source, has_exact_outputs: bool = False) -> None:
-        """What most files say of their outputs is not relied on. An exporter's word is checked."""
+        """Declared output types are ignored, or with `has_exact_outputs` checked."""
         self._model, self._has_exact_outputs = read(source), has_exact_outputs
         check_operators(self._model)
         self.signature = signature_of(self._model)

@@ -68,7 +68,7 @@ def _parsed(path: Path) -> onnx.ModelProto:
 
 
 def _deserialized(proto: onnx.ModelProto) -> ir.Model:
-    # It logs each undefined value, which `_check_values` refuses in one line.
+    # onnx_ir logs each undefined value, which `_check_values` refuses in one line.
     log = logging.getLogger(ir.serde.__name__)
     was_disabled, log.disabled = log.disabled, True
     try:
@@ -80,7 +80,7 @@ def _deserialized(proto: onnx.ModelProto) -> ir.Model:
         raise ValueError(cause) from error
     finally:
         log.disabled = was_disabled
-    # What the model says of an input as an output, often nothing, would take the place of this.
+    # An input that is also an output got the output's declared type, often none: restore its own.
     for value, declared in zip(model.graph.inputs, proto.graph.input, strict=True):
         if value.is_graph_output():
             ir.serde.deserialize_value_info_proto(declared, value)
@@ -88,7 +88,7 @@ def _deserialized(proto: onnx.ModelProto) -> ir.Model:
 
 
 def _check_size(proto: onnx.ModelProto) -> None:
-    """Before any function is inlined: a few nested calls can stand for millions of nodes."""
+    """Counts nodes before inlining, since a few nested calls can stand for millions of nodes."""
     functions = {(f.domain, f.name, f.overload): f for f in proto.functions}
 
     @cache

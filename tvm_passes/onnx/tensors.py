@@ -22,7 +22,7 @@ def refuse_lfs_pointer(file: BinaryIO) -> None:
 
 
 def load_tensors(model: ir.Model, path: Path | None) -> None:
-    """Check each one, and bring in those that are external. `path` is the model's own file."""
+    """Check every tensor, and load the external ones. `path` is the model's own file."""
     for graph in _graphs(model):
         for name, value in graph.initializers.items():
             assert value.const_value is not None
@@ -36,7 +36,7 @@ def load_tensors(model: ir.Model, path: Path | None) -> None:
 def _load_attributes(
     attributes: MutableMapping[str, ir.Attr], label: str | None, path: Path | None
 ) -> None:
-    """In a function, one may refer to the caller's and so have no value."""
+    """In a function, an attribute may refer to the caller's and so have no value."""
     for name, attribute in attributes.items():
         if attribute.type == ir.AttributeType.TENSOR and attribute.value is not None:
             attributes[name] = ir.AttrTensor(name, _loaded(attribute.value, label or name, path))
@@ -69,7 +69,7 @@ def _loaded(tensor: ir.TensorProtocol, name: str, path: Path | None) -> ir.Tenso
 
 
 def _external(tensor: ir.ExternalTensor, path: Path | None) -> ir.TensorProtocol:
-    """ONNX's own loader refuses links, and a model hub's cache is made of them."""
+    """Read an external tensor. ONNX's own loader refuses the links in a model hub's cache."""
     if path is None:
         raise ValueError("the model was loaded without its external data; pass its path instead")
     source = (path.parent / tensor.location).resolve()

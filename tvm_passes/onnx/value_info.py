@@ -25,9 +25,9 @@ from .spec import GEMM_OF_ANY_RANK, bodies, is_standard, opset_of, to_proto
 _SYMBOLS = -(1 << 40)
 """In a tensor that holds a shape, open dimension number `i` is written as `_SYMBOLS - i`."""
 _ONLY_MOVE = ("Concat", "Gather", "Identity", "Slice", "Squeeze", "Unsqueeze")
-"""Operators that can be run on such a tensor."""
+"""Operators that only move elements, and so can be run on a tensor that holds open dimensions."""
 _QUANTIZING = ("QuantizeLinear", "DequantizeLinear")
-"""Their results are not taken as constants: a fold into those would undo the quantization."""
+"""Operators whose results are not taken as constants: folding into them would undo quantization."""
 
 
 class ValueInfo:
@@ -55,7 +55,7 @@ class ValueInfo:
         return tuple(next(self._names) if n is None else n for n in sizes)
 
     def _declared(self, value: ir.Value) -> None:
-        """The model's names for sizes are not trusted: two `?` need not be equal."""
+        """Record the declared type. Names of sizes are not trusted: two `?` need not be equal."""
         source = value if value.const_value is None else value.const_value
         if source.shape is not None:
             sizes = [n if isinstance(n, int) and n >= 0 else None for n in source.shape]

@@ -80,7 +80,7 @@ def _quietly() -> Iterator[None]:
 
 @contextmanager
 def _first_cause() -> Iterator[None]:
-    """PyTorch wraps the line that says what is wrong in pages of advice."""
+    """Raise only the root cause's first line, which PyTorch wraps in pages of advice."""
     try:
         yield
     except Exception as error:
@@ -103,7 +103,7 @@ def _reusable(program: torch.export.ExportedProgram) -> Iterator[None]:
 
 
 def _exact_scalar(s: Any, dtype: int = ir.DataType.FLOAT, **_: Any) -> Any:
-    """The exporter's own makes a float32 first, whatever the dtype."""
+    """`aten.scalar_tensor`. The exporter's own goes through float32, whatever the dtype."""
     kind = ir.DataType(ir.DataType.FLOAT if dtype == -1 else dtype)
     op: Any = opset20
     if not isinstance(s, ir.Value):
@@ -130,19 +130,19 @@ def _check_dtypes(program: torch.export.ExportedProgram, graph: ir.Graph) -> Non
 
 
 def _name_by_module(node: ir.Node) -> None:
-    """A layer takes the path of the module that called it, as does whatever `torch.nn` calls."""
+    """A layer's node is named by its module's path, as is any node that `torch.nn` calls."""
     if (call := node.meta.get("node")) is not None:
         path, kind = [("", ""), *call.meta.get("nn_module_stack", {}).values()][-1]
         is_layer = node.op_type in _LAYERS
         if is_layer or str(node.name).startswith(f"node_{call.name}"):
             is_own = is_layer or str(kind).startswith("torch.nn.")
             node.name = path if path and is_own else ".".join(filter(None, (path, call.name)))
-    # Stack traces, which would make a written model larger and name the user's files.
+    # These hold stack traces, which would make a written model larger and name the user's files.
     node.metadata_props.clear()
 
 
 def _name_inputs(program: torch.export.ExportedProgram, graph: ir.Graph) -> None:
-    """The exporter renames one that is also an output."""
+    """Restore the inputs' names: the exporter renames an input that is also an output."""
     specs = (s for s in program.graph_signature.input_specs if s.kind == InputKind.USER_INPUT)
     names = (spec.arg.name for spec in specs if not isinstance(spec.arg, ConstantArgument))
     for value, name in zip(graph.inputs, names, strict=True):
@@ -150,7 +150,7 @@ def _name_inputs(program: torch.export.ExportedProgram, graph: ir.Graph) -> None
 
 
 def _number_outputs(graph: ir.Graph) -> None:
-    """Each through a node of its own, since it may be an input, a weight or another output."""
+    """Name each output on an Identity, since it may be an input, a weight or another output."""
     taken = {value.name for value in (*graph.inputs, *graph.initializers.values())}
     for i, value in enumerate(graph.outputs):
         name = f"output_{i}"

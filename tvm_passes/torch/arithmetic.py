@@ -26,7 +26,7 @@ from .rules import (
 
 _FLOAT16_NORMAL = 2.0**-14, 65504.0
 _ERFC_TAIL = 3.5
-"""From here `1 - erf(x)` has lost six digits, and the continued fraction has converged."""
+"""From this `x` up, `1 - erf(x)` has lost six digits, and the continued fraction has converged."""
 
 keep_whole(aten.hardswish.default, aten.mish.default, aten.prelu.default, aten.silu.default)
 
@@ -86,7 +86,7 @@ for _name in "eq", "ne", "lt", "le", "gt", "ge":
 
 @rule(aten.abs.default)
 def _abs(x: Tensor) -> Any:
-    """The exporter leaves that of float16 in float32."""
+    """The exporter leaves the `abs` of float16 in float32."""
     return in_onnx("Abs", [x], x) if is_narrow(x) else NotImplemented
 
 
@@ -127,7 +127,7 @@ def _leaky_relu(x: Tensor, negative_slope: float = 0.01) -> Any:
 
 @rule(aten.elu.default)
 def _elu(x: Tensor, alpha: float = 1, scale: float = 1, input_scale: float = 1) -> Any:
-    """The exporter's applies `input_scale` above zero too."""
+    """The exporter applies `input_scale` above zero too."""
     if input_scale == 1 and x.dtype != torch.float64:
         return NotImplemented
     return torch.where(x > 0, x, torch.expm1(x * input_scale) * alpha) * scale
@@ -216,7 +216,7 @@ rule(aten.fmin.default)(partial(_ignoring_nan, torch.minimum))
 
 @rule(aten.sign.default)
 def _sign(x: Tensor) -> Any:
-    """That of NaN is 0 in PyTorch."""
+    """The sign of NaN is 0 in PyTorch."""
     return (x > 0).to(x.dtype) - (x < 0).to(x.dtype) if x.is_floating_point() else NotImplemented
 
 
@@ -239,7 +239,7 @@ def _angle(x: Tensor) -> Any:
 
 @rule(aten.hypot.default)
 def _hypot(a: Tensor, b: Tensor) -> Tensor:
-    """From the ratio of the two, so that no square overflows."""
+    """Computed from the ratio of the two sides, so that no square overflows."""
     a, b = (x.abs() for x in promoted(a, b))
     long, short = widened(torch.maximum(a, b)), widened(torch.minimum(a, b))
     length = torch.where(long == 0, 0, long * (1 + (short / long) ** 2).sqrt())

@@ -15,8 +15,7 @@ _REDUCTIONS = {"sum": "add", "prod": "mul", "amax": "max", "amin": "min", "mean"
 
 
 def _not_negative(indices: Tensor) -> Tensor:
-    """Here PyTorch refuses a negative index, and ONNX counts from the end. So it is moved to where
-    ONNX refuses it too."""
+    """Moves negative indices out of range: PyTorch refuses them, and ONNX counts from the end."""
     return torch.where(indices < 0, torch.iinfo(indices.dtype).max, indices)
 
 
@@ -75,7 +74,7 @@ def _scatter_add(x: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
 def _scatter_reduce(
     x: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str, include_self: bool = True
 ) -> Tensor:
-    """The exporter's mean is no mean."""
+    """The exporter gets `reduce="mean"` wrong."""
     if not include_self:
         # Any one of the terms is a neutral start for a maximum or a minimum.
         x = _scattered(x, dim, index, {"sum": 0, "mean": 0, "prod": 1}.get(reduce, source))
@@ -151,7 +150,7 @@ def _slice_scatter(
 
 @rule(aten.squeeze.default, aten.squeeze.dim, aten.squeeze.dims)
 def _squeeze(x: Tensor, dim: int | Sequence[int] | None = None) -> Any:
-    """The exporter fails on an axis whose size is not 1, which stays."""
+    """The exporter fails on an axis whose size is not 1, which PyTorch keeps."""
     given = range(x.ndim) if dim is None else [dim] if isinstance(dim, int) else dim
     axes = {axis % x.ndim for axis in given if x.ndim}
     if not is_fixed(*(x.shape[axis] for axis in axes)):
@@ -181,7 +180,7 @@ def _diagonal_scatter(x: Tensor, source: Tensor, *args: int, **kwargs: int) -> T
 
 @rule(aten.as_strided.default)
 def _as_strided(x: Tensor, size: Any, stride: Any, storage_offset: Any = None) -> Any:
-    """It reads the memory behind `x`, which the exporter takes to be `x` in row-major order."""
+    """`as_strided` reads the storage of `x`, which the exporter takes to be in row-major order."""
     if x.is_contiguous() and is_fixed(x.storage_offset()) and not x.storage_offset():
         memory = x
     elif is_fixed(*x.stride(), x.storage_offset()):

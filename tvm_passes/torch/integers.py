@@ -11,7 +11,7 @@ from .rules import Rule, Tensor, aten, in_onnx, is_short, promoted, rule, scalar
 
 
 def _in_int32(operator: Any, *args: Any, **kwargs: Any) -> Any:
-    """A short integer wraps around just as a wider result does when it is cast."""
+    """Runs `operator` on short integers in int32. The cast back wraps around as they would."""
     tensors = [x for x in args if isinstance(x, torch.Tensor)]
     if not is_short(first := tensors[0]) or any(x.dtype != first.dtype for x in tensors):
         return NotImplemented

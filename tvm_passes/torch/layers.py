@@ -34,7 +34,7 @@ keep_whole(
 
 @rule(aten.lstm.input)
 def _lstm(x: Tensor, state: Sequence[Tensor], *args: Any) -> Any:
-    """ONNX's has no projection of the hidden state."""
+    """ONNX's LSTM has no projection of the hidden state."""
     is_projected = state[0].shape[-1] != state[1].shape[-1]
     return default_rule(aten.lstm.input)(x, state, *args) if is_projected else NotImplemented
 
@@ -75,7 +75,7 @@ def _instance_norm(
 
 
 def _by_own_statistics(x: Tensor, weight: Any, bias: Any, eps: float) -> Tensor:
-    """The exporter writes a BatchNorm in training mode as one at inference."""
+    """A BatchNorm in training mode, which the exporter would write as one at inference."""
     if is_fixed(x.shape[0]) and x.shape[0] == 1 and x.ndim > 2:
         # This is how a decomposed program spells an instance norm.
         weight, bias = (None if v is None else v.to(x.dtype) for v in (weight, bias))
@@ -160,7 +160,7 @@ for _rank in 1, 2, 3:
 
 
 def _even_window(x: Tensor, sizes: Sequence[Any]) -> list[int] | None:
-    """That of the ordinary pool that an adaptive one is, if it is one."""
+    """The window of the ordinary pool that equals this adaptive pool, if there is one."""
     axes = list(zip(x.shape[-len(sizes) :], sizes, strict=True))
     is_even = all(is_fixed(n, m) and m and n % m == 0 for n, m in axes)
     return [n // m for n, m in axes] if is_even else None
@@ -171,8 +171,8 @@ def _is_global(sizes: Sequence[Any]) -> bool:
 
 
 def _windows(size: Any, count: Any) -> tuple[Tensor, Tensor]:
-    """For each window of an adaptive pool a row of places, with the last repeated to fill it, and
-    whether each is there for the first time."""
+    """For each window of an adaptive pool, a row of indices padded by repeating the last, and a
+    mask that is false for the repeats."""
     edges = torch.arange(count + 1)[:, None] * size
     starts, ends = edges[:-1] // count, (edges[1:] + count - 1) // count
     places = starts + torch.arange((size + count - 1) // count + 1)
@@ -180,7 +180,7 @@ def _windows(size: Any, count: Any) -> tuple[Tensor, Tensor]:
 
 
 def _in_windows(x: Tensor, axis: int, places: Tensor) -> Tensor:
-    """`axis` counts from the end, and is then the one along a window."""
+    """Splits `axis`, which is negative, into windows. It is then the axis within a window."""
     return x.index_select(axis, places.flatten()).unflatten(axis, places.shape)
 
 
@@ -256,7 +256,7 @@ def _nearest(offset: float, x: Tensor, sizes: Any, scales: Any) -> Tensor:
     for axis, count in enumerate(spatial, 2):
         have, want = (scalar(n, torch.float32) for n in (x.shape[axis], count))
         step = have / want if scales is None else scalar(1 / scales[axis - 2], torch.float32)
-        if not offset:  # PyTorch has short cuts for these, which ignore the scale.
+        if not offset:  # PyTorch ignores the scale if the size stays the same or doubles.
             step = torch.where((want == have) | (want == 2 * have), have / want, step)
         places = ((torch.arange(count) + offset) * step).long()
         x = x.index_select(axis, places.clamp(max=x.shape[axis] - 1))

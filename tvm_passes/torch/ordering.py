@@ -45,7 +45,7 @@ def _kth_value(x: Tensor, k: int, dim: int = -1, keepdim: bool = False) -> tuple
 
 
 def _running_extreme(is_as_good: Rule, x: Tensor, dim: int) -> Any:
-    """Each step doubles how far back it has looked. The last of equals wins, and so does NaN."""
+    """A scan that doubles its reach each step. The last of equals wins, and so does NaN."""
     if not x.ndim:
         return x.clone(), torch.zeros_like(x, dtype=torch.int64)
     if not is_fixed(size := x.shape[dim]):

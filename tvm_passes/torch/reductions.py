@@ -1,6 +1,6 @@
 """Reductions that the exporter would get wrong.
 
-It casts to `dtype` after it has reduced, or not at all, and leaves a sum of float16 in float32.
+The exporter casts to `dtype` after reducing, or not at all, and leaves a float16 sum in float32.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ from .rules import Tensor, aten, in_onnx, is_narrow, rule, scalar
 def _in_own_dtype(
     kind: str, x: Tensor, dim: Sequence[int] | None = (), keepdim: bool = False
 ) -> Tensor:
-    """With no cast, so that the importer rounds it with the arithmetic around it."""
+    """An ONNX reduction with no cast, so that the importer rounds it with the arithmetic nearby."""
     if not x.ndim:
         return x.clone()
     axes = [axis % x.ndim for axis in dim or range(x.ndim)]
@@ -28,7 +28,7 @@ def _in_own_dtype(
 
 
 def _extreme(kind: str, x: Tensor, dim: Sequence[int] = (), keepdim: bool = False) -> Any:
-    """The exporter also needs its axes, and a scalar has none."""
+    """For narrow floats, and for no axes or a scalar, since the exporter needs axes."""
     is_usual = dim and x.ndim and not is_narrow(x)
     return NotImplemented if is_usual else _in_own_dtype(kind, x, dim, keepdim)
 
@@ -38,7 +38,7 @@ rule(aten.amin.default)(partial(_extreme, "ReduceMin"))
 
 
 def _any(operator: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
-    """That of uint8 is a uint8."""
+    """In PyTorch, `any` of uint8 is a uint8."""
     if x.dtype == torch.uint8:
         return operator(x != 0, *args, **kwargs).to(x.dtype)
     return NotImplemented if x.ndim else x != 0

@@ -10,7 +10,7 @@ import torch
 
 OPSET = 20
 CUMPROD_OPSET = 26
-"""The first that has that operator. No other that the exporter writes changed on the way."""
+"""The first opset with CumProd. No other operator that the exporter writes changed since OPSET."""
 
 Tensor: TypeAlias = Any
 Rule: TypeAlias = Callable[..., Any]
@@ -31,7 +31,7 @@ def rule(*operators: Any) -> Callable[[Rule], Rule]:
 
 
 def keep_whole(*operators: Any) -> None:
-    """For those that the exporter gets right, and that have a kernel or a fold rule."""
+    """Leave undecomposed what the exporter gets right and we have a kernel or fold rule for."""
     _KEPT_WHOLE.extend(operators)
 
 
@@ -87,10 +87,10 @@ def is_short(x: Tensor) -> bool:
 
 
 def widened(x: Tensor) -> Tensor:
-    """In the dtype that PyTorch does its arithmetic on floats in."""
+    """`x` in the dtype that PyTorch does float arithmetic in."""
     return x if x.dtype == torch.float64 else x.float()
 
 
 def float_dtype(x: Tensor) -> torch.dtype:
-    """That of a function such as `log` of `x`."""
+    """The dtype of a float function of `x`, such as `log`."""
     return x.dtype if x.is_floating_point() else torch.get_default_dtype()

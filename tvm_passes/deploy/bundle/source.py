@@ -21,14 +21,14 @@ _LONGEST_NAME = 48
 _TAKEN = re.compile(
     r"\d.*|.{,2}|gcc|pthread|sched|atomic|errno|features|math|std.*|string|time|unistd"
 )
-"""As a prefix, a header or a library, these would be no identifier, or one of the system's."""
+"""Names that as a prefix, a header or a library would be invalid, or clash with the system's."""
 _TYPES = {"float16": "uint16_t", "float32": "float", "float64": "double", "bool": "uint8_t"} | {
     f"{kind}{bits}": f"{kind}{bits}_t" for kind in ("int", "uint") for bits in (8, 16, 32, 64)
 }
 
 
 class _Template(Template):
-    """A Makefile has its own use for `$`."""
+    """Fields begin with `@@`, since a Makefile has its own use for `$`."""
 
     delimiter = "@@"
 
@@ -44,7 +44,7 @@ def identifier(text: str) -> str:
 
 
 def thread_group_bytes(threads: int) -> int:
-    """The start of the arena: the threads' own state, and room to align it. C checks the size."""
+    """Room at the arena's start for the thread group, and to align it. run.c checks the size."""
     return ALIGNMENT + aligned(512 + 32 * threads)
 
 

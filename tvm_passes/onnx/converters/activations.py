@@ -10,7 +10,7 @@ from ..node import Node, Value
 
 op = relax.op
 _MISH_IS_LINEAR = 20
-"""From here `tanh(softplus(x))` rounds to 1, in float64 too."""
+"""From this `x` up, `tanh(softplus(x))` rounds to 1, in float64 too."""
 
 
 def small_log1p(node: Node, x: relax.Expr) -> relax.Expr:
@@ -60,7 +60,7 @@ def hard_sigmoid(node: Node) -> relax.Expr:
 
 
 def hard_swish(node: Node) -> relax.Expr:
-    """The clip comes before the product by a sixth, so that -3 gives exactly 0."""
+    """The clip comes before the multiply by 1/6, so that -3 gives exactly 0."""
     x = node.widened()
     clipped = op.minimum(op.nn.relu(x + node.number(3)), node.number(6))
     return node.narrowed(x * (clipped * node.number(1 / 6)))

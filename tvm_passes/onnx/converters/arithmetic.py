@@ -21,7 +21,7 @@ _EXACT_IN_FLOAT64 = 2.0**53
 
 
 def variadic(binary: Callable[..., relax.Expr]) -> Converter:
-    """TVM stacks the inputs and reduces them, which no kernel can take as its epilogue."""
+    """A chain of `binary`. TVM's own stacks the inputs and reduces, which no epilogue can do."""
     return lambda node: reduce(binary, map(node.input, range(len(node.values))))
 
 
@@ -48,12 +48,12 @@ def _in_c(name: str, *args: Expr) -> Expr:
 
 
 def from_c_library(name: str) -> Converter:
-    """TVM has series and formulas of its own for these, which lose digits or overflow."""
+    """Calls libm's `name`. TVM's own series and formulas lose digits or overflow."""
     return lambda node: node.narrowed(node.map(name, lambda x: _in_c(name, x), node.widened()))
 
 
 def _divisor(node: Node) -> relax.Expr:
-    """The CPU traps on a whole division by zero, and on that of the lowest number by -1."""
+    """The checked divisor: the CPU traps on integer division by 0, and of the minimum by -1."""
     problem = "divides a whole number by zero, or overflows"
     lowest = np.iinfo(node.dtype(1)).min if node.source.op_type == "Div" else 0
     if isinstance(known := node.values[1], np.ndarray):
@@ -86,7 +86,7 @@ def modulo(node: Node) -> relax.Expr:
     def of_integers(a: Expr, b: Expr) -> Expr:
         if node.dtype(0).startswith("u"):
             return tir.truncmod(a, b)
-        # By -1 the remainder is that by 1, which cannot trap.
+        # `a % -1` can trap, and equals `a % 1`.
         rest = tir.truncmod(a, tir.Select(b == fn.like(-1, b), fn.like(1, b), b))
         if node.attribute("fmod"):
             return rest
@@ -129,7 +129,7 @@ def power(node: Node) -> relax.Expr:
 
 
 def bit_shift(node: Node) -> relax.Expr:
-    """By a count that is negative or not less than the width, only the sign is left."""
+    """A shift by a negative count, or by the width or more, leaves only the sign."""
     own, is_left = node.dtype(0), node.choice("direction", "LEFT", "RIGHT") == "LEFT"
     bits = np.iinfo(own).bits
 

@@ -45,7 +45,7 @@ def convert(node: Node) -> relax.Expr:
         via = "uint64" if to == "uint64" else "int64" if np.iinfo(to).bits > 16 else "int32"
         fits = op.less_equal(op.abs(x), to_relax(np.asarray(np.iinfo(via).max, own)))
         return cast(op.astype(op.where(fits, x, to_relax(np.zeros((), own))), via), via, to)
-    # Few CPUs, and not TVM's stand-ins for them, convert to 16 bits from anything but float32.
+    # Most CPUs, and TVM's software fallbacks, convert to 16-bit floats only from float32.
     via = "float32" if to in NARROW_FLOATS else own
     return cast(cast(x, own, via), via, to)
 

@@ -19,7 +19,7 @@ op = relax.op
 
 
 def symbolic(node: Node, sizes: relax.Expr, known: Sequence[Dim] | None = None) -> list[Dim]:
-    """A tensor of sizes as a shape. `known` has None for each that is not known already."""
+    """A tensor of sizes as a shape. `known` has the sizes already known, and None for the rest."""
     sizes = node.let(sizes)
     dims = [tir.Var("size", "int64") for _ in range(dims_of(sizes)[0])]
     node.builder.match_cast(op.tensor_to_shape(sizes), relax.ShapeType(dims))
@@ -62,7 +62,7 @@ def expanded(node: Node, x: relax.Expr, dims: Sequence[Dim]) -> relax.Expr:
 
 
 def broadcast_inputs(node: Node) -> None:
-    """Relax cannot broadcast a size that may or may not turn out to be 1, so that is done first."""
+    """Broadcast the inputs explicitly where a size may turn out to be 1, which Relax cannot do."""
     shapes = [node.dims(i) for i in range(len(node.values))]
     dims = broadcast(shapes)
     known = list(dims)

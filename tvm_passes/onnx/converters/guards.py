@@ -37,7 +37,7 @@ def checked_indices(
 
 
 def within(node: Node, i: int, least: Bound, most: Bound, what: str) -> relax.Expr:
-    """Input `i`, which holds whole numbers."""
+    """The integers of input `i`, checked to be from `least` to `most`."""
     problem = f"needs its {what} to be from {least} to {most}"
     if isinstance(x := node.values[i], np.ndarray):
         if ((x < least) | (x > most)).any():

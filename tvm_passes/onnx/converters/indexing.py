@@ -104,7 +104,7 @@ def scattered(
 
 
 def _scatter(node: Node, addressed: int, numbers: relax.Expr, shape: Sequence[Dim]) -> relax.Expr:
-    """`numbers` count through the first `addressed` axes, and the updates must have `shape`."""
+    """`numbers` are flat indices into the first `addressed` axes. The updates must have `shape`."""
     dims, updates = node.dims(0), node.matched(node.input(2), shape)
     if any(isinstance(n, int) and n == 0 for n in shape):
         return node.input(0)

@@ -1,4 +1,4 @@
-"""Reductions, and the operators that are one along an axis: softmaxes and running totals."""
+"""Reductions, and the operators built on a reduction along an axis: softmaxes and scans."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ _SOFTMAX_ON_ONE_AXIS = 13
 
 
 def _log_sum_exp(node: Node, x: relax.Expr, axes: Sequence[int], reduce: Reduce) -> relax.Expr:
-    """Around the maximum, unless that is not finite."""
+    """The maximum is subtracted first, unless it is not finite."""
     if not axes:
         return x
     zero, top = to_relax(np.zeros((), dtype(x))), node.let(op.max(x, axes, keepdims=True))
@@ -43,7 +43,7 @@ REDUCTIONS: dict[str, Callable[[relax.Expr, Reduce], relax.Expr]] = {
     "ReduceSumSquare": lambda x, reduce: reduce(op.sum, x * x),
 }
 _IN_FLOATS = ("ReduceL2", "ReduceLogSum", "ReduceLogSumExp")
-"""Whole numbers are reduced as floats, and the result is truncated."""
+"""These reduce integers as floats, and truncate the result."""
 
 
 def reduction(node: Node) -> relax.Expr:

@@ -128,7 +128,7 @@ def squeeze(node: Node) -> relax.Expr:
         x = unless(node, x, is_long, "drops an axis whose size is not 1")
         if not (rank := len(dims) - node.shape(1)[0]):
             return op.reshape(x, ())
-        # The axis that comes `k`th is the first by which `k + 1` have been kept.
+        # Output axis `k` is the first input axis at which the count of kept axes reaches `k + 1`.
         kept = op.cumsum(int64(1) - gone, 0)
         earlier = op.astype(op.less_equal(kept, int64(np.arange(rank)[:, None])), "int64")
         sizes = op.take(sizes, op.sum(earlier, 1), 0, "clip")
@@ -159,7 +159,7 @@ def expand(node: Node) -> relax.Expr:
     rank, dims = _length(node, 1, "shape"), node.dims(0)
     wanted: list[Dim] = [None] * rank
     if node.is_constant(1):
-        # Exporters have written PyTorch's -1, for a size that is kept, and TVM has taken it.
+        # Some exporters write PyTorch's -1 for a size that is kept, and TVM's converter accepts it.
         wanted = [1 if n == -1 else n for n in node.integers(1, "shape")]
         node.values[1] = np.array(wanted, np.int64)
         if node.is_static(0):
@@ -186,7 +186,7 @@ def tile(node: Node) -> relax.Expr:
 
 
 def concatenated(node: Node, parts: Sequence[Value], axis: int) -> Value:
-    """Sizes that depend on the data must turn out to be equal."""
+    """`parts` joined along `axis`. Their other sizes are checked, if need be at run time."""
     shapes = [*map(dims_of, parts)]
     if len({*map(len, shapes)}) != 1:
         raise node.error("needs parts of one rank")
@@ -214,7 +214,7 @@ def _block_size(node: Node) -> int:
 
 
 def _in_blocks(node: Node, split: Sequence[Dim], order: Sequence[int], to: Sequence[Dim]) -> Value:
-    """Sizes that depend on the data may not divide, and then this reshape fails."""
+    """Reshape, transpose, reshape. The run fails if the block does not divide a dynamic size."""
     if node.is_static(0) and math.prod(split) != math.prod(node.shape(0)):
         raise node.error(f"has a block size that does not divide its input {node.shape(0)}")
     return op.reshape(op.permute_dims(op.reshape(node.input(0), split), order), to)

@@ -21,7 +21,7 @@ op = relax.op
 def first_extreme(
     node: Node, x: relax.Expr, axis: int, extreme: Callable[..., relax.Expr], last: bool = False
 ) -> relax.Expr:
-    """Where along `axis`, which stays, the maximum or minimum is. As in numpy, NaN is both.
+    """The argmax or argmin along `axis`, which is kept. As in numpy, NaN wins both.
 
     TVM's own argmax gives -1 for a row of the lowest number.
     """
@@ -71,7 +71,7 @@ def _sort_keys(node: Node, x: relax.Expr, is_descending: bool) -> relax.Expr:
 
 
 def top_k(node: Node) -> list[Value]:
-    """The results are sorted whether or not that is asked for."""
+    """The results are sorted, whatever the attribute `sorted` says."""
     axis, dims = node.axis(node.attribute("axis", -1)), list(node.dims(0))
     keys = _sort_keys(node, node.widened(), bool(node.attribute("largest", 1)))
     problem = "needs a k from 0 to the size of its axis"
@@ -96,7 +96,7 @@ def top_k(node: Node) -> list[Value]:
 
 
 def unique(node: Node) -> list[Value]:
-    """TVM's operator, which calls numpy. Under numpy 2 it needs its input flattened for it."""
+    """Uses TVM's operator, which calls numpy and under numpy 2 needs its input flattened first."""
     x, axis = node.input(0), node.attribute("axis")
     if axis is None:
         x = node.let(op.reshape(x, [math.prod(node.dims(0))]))
@@ -108,7 +108,7 @@ def unique(node: Node) -> list[Value]:
 
 
 def non_zero(node: Node) -> relax.Expr:
-    """A row for each axis. So a scalar has none, where TVM and numpy give it one."""
+    """The result has a row for each axis. So a scalar's has none, where TVM and numpy give one."""
     sizes = [max(node.rank(0), 1), tir.Var("count", "int64")]
     places = node.builder.match_cast(op.nonzero(node.input(0)), relax.TensorType(sizes, "int64"))
     return places if node.rank(0) else op.strided_slice(places, [0], [0], [0])

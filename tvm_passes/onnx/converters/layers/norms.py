@@ -59,7 +59,7 @@ def _epsilon(node: Node) -> float:
 
 def instance_norm(node: Node) -> relax.Expr:
     args = _channel_vectors(node, ("scale", "bias"), least_rank=3)
-    if node.dtype(0) == "bfloat16":  # The kernel reads no such type.
+    if node.dtype(0) == "bfloat16":  # The kernel cannot read bfloat16.
         args = [*map(node.widened, range(3))]
     return node.narrowed(op.nn.instance_norm(*args, 1, [*range(2, node.rank(0))], _epsilon(node)))
 
@@ -72,7 +72,7 @@ def _moments(node: Node, x: relax.Expr, axes: Sequence[int]) -> tuple[relax.Expr
 
 
 def _trailing_axes(node: Node) -> list[int]:
-    """Those of a layer norm. Its scale says how large they are."""
+    """The axes that a layer norm reduces. Fixes their sizes from the shape of its scale."""
     sizes = zip(range(-1, -node.rank(0) - 1, -1), node.dims(1)[::-1], strict=False)
     node.settle({axis: n for axis, n in sizes if not is_same(n, 1)})
     return [*range(node.axis(node.attribute("axis", -1)), node.rank(0))]
@@ -144,7 +144,7 @@ def local_response_norm(node: Node) -> relax.Expr:
     mean = op.nn.avg_pool2d(squares, (window, 1), 1, (before, 0, after, 0), count_include_pad=True)
     alpha = node.number(node.attribute("alpha", 1e-4) * window / size)
     base = op.reshape(mean, sizes) * alpha + node.number(node.attribute("bias", 1))
-    if (beta := node.attribute("beta", 0.75)) == 0.75:  # As in nearly every model: it vectorises.
+    if (beta := node.attribute("beta", 0.75)) == 0.75:  # The usual beta, and a sqrt vectorises.
         root = node.let(op.sqrt(base))
         return node.narrowed(x / (root * op.sqrt(root)))
     return node.narrowed(x / op.power(base, node.number(beta)))

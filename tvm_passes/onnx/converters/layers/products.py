@@ -23,7 +23,7 @@ _TERM = re.compile(r"[a-zA-Z]*(\.\.\.)?[a-zA-Z]*")
 
 
 def gemm(node: Node) -> relax.Expr:
-    """The factors go into the constants, so that what is left is a matmul and a bias."""
+    """Alpha and beta go into the operands, so that what is left is a matmul and a bias."""
 
     def operand(i: int, transposed: bool, factor: float) -> relax.Expr:
         x = node.input(i)
@@ -46,7 +46,7 @@ def gemm(node: Node) -> relax.Expr:
 
 
 def _product(node: Node, a: relax.Expr, b: relax.Expr) -> relax.Expr:
-    """Sizes that depend on the data must turn out to be equal."""
+    """A matmul. Shared sizes that depend on the data are checked to be equal."""
     left, right = list(dims_of(a := node.let(a))), list(dims_of(b := node.let(b)))
     shared = [(-1, max(-2, -len(right)))]
     batch = range(-min(len(left), len(right)), -2)

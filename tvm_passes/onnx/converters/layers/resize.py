@@ -132,7 +132,7 @@ def resize(node: Node) -> relax.Expr:
     if mode != "nearest" and "float" not in own:
         raise node.error(f"cannot interpolate {own}")
     wide = own if mode == "nearest" or own == "float64" else "float32"
-    # For the nearest element float32, which decides ties as runtimes do.
+    # The nearest element is found in float32, so that ties fall as in other runtimes.
     places = "float32" if mode == "nearest" else wide
     y, outside = cast(y, own, wide), np.zeros((), bool)
     for axis in _axes(node):
