@@ -10,6 +10,7 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 import tvm
+from numpy.typing import DTypeLike
 from tvm import relax, te
 
 from .._tvm import Expr, index, tir
@@ -54,8 +55,17 @@ def as_operand(value: Value) -> Operand | None:
     return type_of(np.dtype(dtype(value)), sizes)
 
 
+def const(values: object, dtype: DTypeLike) -> relax.Expr:
+    return to_relax(np.asarray(values, dtype))
+
+
 def int64(values: object) -> relax.Expr:
-    return to_relax(np.asarray(values, np.int64))
+    return const(values, np.int64)
+
+
+def take(x: relax.Expr, indices: object, axis: int = 0) -> relax.Expr:
+    """The elements of `x` at constant indices, which are clipped to the axis."""
+    return relax.op.take(x, int64(indices), axis, "clip")
 
 
 @dataclass(frozen=True, eq=False)
@@ -101,6 +111,9 @@ class Node:
     def dtype(self, i: int) -> str:
         return dtype_of(self.values[i])
 
+    def cast(self, i: int, to: str) -> relax.Expr:
+        return cast(self.input(i), self.dtype(i), to)
+
     def dims(self, i: int) -> tuple[Dim, ...]:
         return dims_of(self.values[i])
 
@@ -145,10 +158,10 @@ class Node:
         given = self.attribute(name, self.constant(i, name))
         return [] if given is None else np.ravel(given).tolist()
 
-    def sizes(self, i: int) -> np.ndarray | relax.Expr:
+    def sizes(self, i: int) -> relax.Expr:
         """The shape as a tensor, even if it depends on the data."""
         if self.is_static(i):
-            return np.array(self.shape(i), np.int64)
+            return int64(self.shape(i))
         return self._as_tensor(self.builder.emit(relax.op.shape_of(self.input(i))))
 
     def _as_tensor(self, shape: relax.Var) -> relax.Expr:
@@ -163,10 +176,10 @@ class Node:
         return "float32" if self.dtype(0) in NARROW_FLOATS else self.dtype(0)
 
     def widened(self, i: int = 0) -> relax.Expr:
-        return self.let(cast(self.input(i), self.dtype(i), self.wide))
+        return self.let(self.cast(i, self.wide))
 
     def number(self, value: float) -> relax.Expr:
-        return to_relax(np.asarray(value, self.wide))
+        return const(value, self.wide)
 
     def narrowed(self, y: relax.Expr, to: str = "") -> relax.Expr:
         """`y` cast to `to`, or the first input's dtype. Later arithmetic may read it unrounded."""
@@ -240,16 +253,13 @@ class Node:
         """`x`, which must have these sizes. Those that depend on the data are checked when run."""
         x = self.let(x)
         if isinstance(x.ty.shape, relax.ShapeExpr):
-            fixed = (
-                pair for pair in zip(dims_of(x), dims, strict=False) if {*map(type, pair)} == {int}
-            )
-            if x.ty.ndim != len(dims) or any(have != want for have, want in fixed):
+            axes = list(zip(dims_of(x), dims, strict=False))
+            fixed = ((m, n) for m, n in axes if type(m) is type(n) is int)
+            if x.ty.ndim != len(dims) or any(m != n for m, n in fixed):
                 raise self.error(f"needs an input of shape {tuple(dims)}, not {dims_of(x)}")
-            if all(map(is_same, dims_of(x), dims)):
+            if all(is_same(m, n) for m, n in axes):
                 return x
-            if not all(
-                isinstance(n, int) or is_same(m, n) for m, n in zip(dims_of(x), dims, strict=True)
-            ):
+            if not all(isinstance(n, int) or is_same(m, n) for m, n in axes):
                 return self._copied_as(x, dims)
         return self.builder.match_cast(x, relax.TensorType([*dims], dtype(x)))
 
@@ -280,6 +290,11 @@ def is_same(a: Dim, b: Dim) -> bool:
     if isinstance(a, int) or isinstance(b, int):
         return isinstance(a, int) and isinstance(b, int) and a == b
     return bool(tvm.sym.Analyzer().can_prove_equal(a, b))
+
+
+def is_empty(dims: Sequence[Dim]) -> bool:
+    """Whether a tensor of this shape is known to have no elements."""
+    return any(isinstance(n, int) and n == 0 for n in dims)
 
 
 def broadcast(shapes: Sequence[Sequence[Dim]]) -> list[Dim]:

@@ -36,15 +36,15 @@ CONVERTERS: dict[str, Callable[[Node], Value | list[Value]]] = {
     "Cast": casts.convert,
     "CastLike": casts.convert,
     "Clip": arithmetic.clip,
-    "Col2Im": windows.columns_to_image,
+    "Col2Im": windows.col2im,
     "Compress": indexing.compress,
     "Concat": shapes.concat,
     "ConcatFromSequence": sequences.concat,
     "ConstantOfShape": shapes.constant_of_shape,
     "Conv": windows.conv,
     "ConvTranspose": windows.conv_transpose,
-    "CumProd": reductions.running(relax.op.cumprod),
-    "CumSum": reductions.running(relax.op.cumsum),
+    "CumProd": reductions.cumulative(relax.op.cumprod),
+    "CumSum": reductions.cumulative(relax.op.cumsum),
     "DepthToSpace": shapes.depth_to_space,
     "DequantizeLinear": quantization.dequantize,
     "Div": arithmetic.divide,
@@ -99,7 +99,7 @@ CONVERTERS: dict[str, Callable[[Node], Value | list[Value]]] = {
     "Pow": arithmetic.power,
     "PRelu": activations.prelu,
     "QuantizeLinear": quantization.quantize,
-    "Range": shapes.count_up,
+    "Range": shapes.arange,
     "Reshape": shapes.reshape,
     "Resize": resize.resize,
     "RMSNormalization": norms.rms_norm,
@@ -129,19 +129,17 @@ CONVERTERS: dict[str, Callable[[Node], Value | list[Value]]] = {
     "ThresholdedRelu": activations.thresholded_relu,
     "Tile": shapes.tile,
     "TopK": sorting.top_k,
-    "Trilu": slicing.triangle,
+    "Trilu": slicing.trilu,
     "Unique": sorting.unique,
     "Unsqueeze": shapes.unsqueeze,
     "Upsample": resize.resize,
 }
-"""One that has several outputs returns a list."""
+"""The converter of an operator with several outputs returns a list."""
 
-EXPLAINING = frozenset(
-    (
-        *("AveragePool", "BatchNormalization", "Conv", "ConvTranspose", "Expand", "Gemm"),
-        *("GlobalAveragePool", "GlobalMaxPool", "GRU", "InstanceNormalization", "LSTM", "MaxPool"),
-        *("NonMaxSuppression", "OneHot", "Pad", "Range", "Reshape", "Resize", "RNN", "Slice"),
-        *("TopK", "Upsample"),
-    )
-)
-"""These check shapes themselves, and can say more of what is wrong than ONNX's inference."""
+EXPLAINING = {
+    *("AveragePool", "BatchNormalization", "Conv", "ConvTranspose", "Expand", "Gemm"),
+    *("GlobalAveragePool", "GlobalMaxPool", "GRU", "InstanceNormalization", "LSTM", "MaxPool"),
+    *("NonMaxSuppression", "OneHot", "Pad", "Range", "Reshape", "Resize", "RNN", "Slice"),
+    *("TopK", "Upsample"),
+}
+"""Operators whose converters check shapes, and explain a bad one better than ONNX's inference."""

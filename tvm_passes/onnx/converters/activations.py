@@ -49,14 +49,10 @@ def mish(node: Node) -> relax.Expr:
     return node.narrowed(x * (n / (n + two)))
 
 
-def _unit_ramp(node: Node, x: relax.Expr, slope: float, offset: float) -> relax.Expr:
-    line = x * node.number(slope) + node.number(offset)
-    return op.minimum(op.nn.relu(line), node.number(1))
-
-
 def hard_sigmoid(node: Node) -> relax.Expr:
-    line = node.attribute("alpha", float(np.float32(0.2))), node.attribute("beta", 0.5)
-    return node.narrowed(_unit_ramp(node, node.widened(), *line))
+    slope, offset = node.attribute("alpha", float(np.float32(0.2))), node.attribute("beta", 0.5)
+    ramp = node.widened() * node.number(slope) + node.number(offset)
+    return node.narrowed(op.minimum(op.nn.relu(ramp), node.number(1)))
 
 
 def hard_swish(node: Node) -> relax.Expr:
@@ -91,9 +87,8 @@ def thresholded_relu(node: Node) -> relax.Expr:
 def shrink(node: Node) -> relax.Expr:
     """Whole numbers are shrunk as floats, and then truncated."""
     wide = node.wide if "float" in node.wide else "float64"
-    limit, bias = (
-        relax.const(node.attribute(*each), wide) for each in (("lambd", 0.5), ("bias", 0))
-    )
+    limit = relax.const(node.attribute("lambd", 0.5), wide)
+    bias = relax.const(node.attribute("bias", 0), wide)
     x = node.let(op.astype(node.input(0), wide))
     above = op.where(op.greater(x, limit), x - bias, relax.const(0, wide))
     return node.narrowed(op.where(op.less(x, op.negative(limit)), x + bias, above))

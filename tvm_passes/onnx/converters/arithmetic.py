@@ -11,7 +11,6 @@ from tvm import relax
 from ..._tvm import Expr, dtype_of, tir
 from ...kernels.tir import functions as fn
 from ...relax.constants import to_relax
-from ...relax.values import cast
 from ..node import Node, unless
 from .guards import holds
 
@@ -73,24 +72,21 @@ def divide(node: Node) -> relax.Expr:
 
 def modulo(node: Node) -> relax.Expr:
     """The remainder has the dividend's sign if `fmod` is set, and otherwise the divisor's."""
+    is_fmod = node.attribute("fmod")
+
+    def floored(rest: Expr, b: Expr) -> Expr:
+        return tir.Select(tir.Select(b < 0, rest > 0, rest < 0), rest + b, rest)
 
     def of_floats(a: Expr, b: Expr) -> Expr:
-        def floored(rest: Expr) -> Expr:
-            moved = tir.Select(tir.Select(b < 0, rest > 0, rest < 0), rest + b, rest)
-            return _in_c("copysign", moved, b)
-
-        return (
-            _in_c("fmod", a, b) if node.attribute("fmod") else fn.let(_in_c("fmod", a, b), floored)
-        )
+        rest = _in_c("fmod", a, b)
+        return rest if is_fmod else fn.let(rest, lambda r: _in_c("copysign", floored(r, b), b))
 
     def of_integers(a: Expr, b: Expr) -> Expr:
         if node.dtype(0).startswith("u"):
             return tir.truncmod(a, b)
         # `a % -1` can trap, and equals `a % 1`.
         rest = tir.truncmod(a, tir.Select(b == fn.like(-1, b), fn.like(1, b), b))
-        if node.attribute("fmod"):
-            return rest
-        return fn.let(rest, lambda r: tir.Select(tir.Select(b < 0, r > 0, r < 0), r + b, r))
+        return rest if is_fmod else fn.let(rest, lambda r: floored(r, b))
 
     if "int" in node.dtype(0):
         return node.map("modulo", of_integers, node.input(0), _divisor(node))
@@ -101,7 +97,7 @@ def power(node: Node) -> relax.Expr:
     """The exponent may have another dtype, and TVM raises only floats to a power."""
     if "float" in (own := node.dtype(0)):
         return node.narrowed(op.power(node.widened(), node.widened(1)))
-    near = node.let(op.power(*(cast(node.input(i), node.dtype(i), "float64") for i in range(2))))
+    near = node.let(op.power(*(node.cast(i, "float64") for i in range(2))))
     if "float" in node.dtype(1):
         return op.astype(op.astype(near, "int64"), own)
 
@@ -119,13 +115,10 @@ def power(node: Node) -> relax.Expr:
             return factor * fn.let(square * square, lambda s: product(s, bit + 1))
 
         wrapped = product(base.astype("uint64"), 0).astype(own)
-        return tir.Select(
-            tir.abs(near) < _EXACT_IN_FLOAT64, near.astype("int64").astype(own), wrapped
-        )
+        is_exact = tir.abs(near) < _EXACT_IN_FLOAT64
+        return tir.Select(is_exact, near.astype("int64").astype(own), wrapped)
 
-    return node.map(
-        "power", exact, node.input(0), cast(node.input(1), node.dtype(1), "int64"), near
-    )
+    return node.map("power", exact, node.input(0), node.cast(1, "int64"), near)
 
 
 def bit_shift(node: Node) -> relax.Expr:
@@ -154,8 +147,6 @@ def sign(node: Node) -> relax.Expr:
     """NaN stays NaN."""
     x, zero = node.widened(), node.number(0)
     y = op.where(op.greater(x, zero), node.number(1), x)
-    return (
-        y
-        if node.wide.startswith("u")
-        else node.narrowed(op.where(op.less(x, zero), node.number(-1), y))
-    )
+    if node.wide.startswith("u"):
+        return y
+    return node.narrowed(op.where(op.less(x, zero), node.number(-1), y))

@@ -7,7 +7,7 @@ from tvm import relax
 
 from ...relax.constants import to_relax
 from ...relax.values import NARROW_FLOATS, cast
-from ..node import Node
+from ..node import Node, const
 
 op = relax.op
 
@@ -39,12 +39,12 @@ def convert(node: Node) -> relax.Expr:
         raise node.error(f"can make {to} only of a constant")
     x, own = readable(node, 0)
     if to == "bool":
-        return op.logical_not(op.equal(x, to_relax(np.zeros((), own))))
+        return op.logical_not(op.equal(x, const(0, own)))
     if "float" in own and "int" in to:
         # ONNX leaves a value that does not fit undefined. Here it wraps, or is 0 if it is huge.
         via = "uint64" if to == "uint64" else "int64" if np.iinfo(to).bits > 16 else "int32"
-        fits = op.less_equal(op.abs(x), to_relax(np.asarray(np.iinfo(via).max, own)))
-        return cast(op.astype(op.where(fits, x, to_relax(np.zeros((), own))), via), via, to)
+        fits = op.less_equal(op.abs(x), const(np.iinfo(via).max, own))
+        return cast(op.astype(op.where(fits, x, const(0, own)), via), via, to)
     # Most CPUs, and TVM's software fallbacks, convert to 16-bit floats only from float32.
     via = "float32" if to in NARROW_FLOATS else own
     return cast(cast(x, own, via), via, to)
@@ -57,7 +57,7 @@ def is_nan(node: Node) -> relax.Expr:
 def is_infinite(node: Node) -> relax.Expr:
     x, own = readable(node, 0)
     above, below = (
-        op.equal(x, to_relax(np.asarray(sign * np.inf if node.attribute(name, 1) else np.nan, own)))
+        op.equal(x, const(sign * np.inf if node.attribute(name, 1) else np.nan, own))
         for sign, name in ((1, "detect_positive"), (-1, "detect_negative"))
     )
     return op.logical_or(above, below)

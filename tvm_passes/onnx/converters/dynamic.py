@@ -12,8 +12,7 @@ from tvm import relax
 
 from ... import limits
 from ..._tvm import tir
-from ...relax.constants import to_relax
-from ..node import Dim, Node, as_expr, broadcast, broadcast_index, dims_of, int64, is_same, unless
+from ..node import Dim, Node, broadcast, broadcast_index, dims_of, int64, is_same, take, unless
 
 op = relax.op
 
@@ -29,17 +28,16 @@ def symbolic(node: Node, sizes: relax.Expr, known: Sequence[Dim] | None = None) 
 def bounded(node: Node, sizes: relax.Expr) -> relax.Expr:
     sizes = node.let(sizes)
     total = op.prod(op.astype(op.maximum(sizes, int64(1)), "float64"))
-    is_large = op.greater(total, to_relax(np.asarray(limits.ELEMENTS, np.float64)))
+    is_large = op.greater(total, relax.const(limits.ELEMENTS, "float64"))
     is_bad = op.logical_or(op.less(sizes, int64(0)), is_large)
     return unless(node, sizes, is_bad, f"has a size under 0, or over {limits.ELEMENTS:,} elements")
 
 
 def size_along(node: Node, i: int, axes: object) -> relax.Expr:
     """The sizes of input `i` along an axis, or a list of them, as a tensor."""
-    sizes = node.sizes(i)
-    if isinstance(sizes, np.ndarray):
-        return int64(sizes[np.asarray(axes, np.int64)])
-    return node.let(op.take(sizes, int64(axes), 0, "clip"))
+    if node.is_static(i):
+        return int64(np.array(node.shape(i))[np.asarray(axes, np.int64)])
+    return node.let(take(node.sizes(i), axes))
 
 
 def broadcast_sizes(node: Node, shapes: Sequence[relax.Expr]) -> relax.Expr:
@@ -73,7 +71,7 @@ def broadcast_inputs(node: Node) -> None:
                 known[axis] = None
     if not any(n is None for n in known):
         return
-    sizes = broadcast_sizes(node, [as_expr(node.sizes(i)) for i in range(len(shapes))])
+    sizes = broadcast_sizes(node, [node.sizes(i) for i in range(len(shapes))])
     dims = symbolic(node, sizes, [n if isinstance(n, int) else None for n in dims])
     for i, shape in enumerate(shapes):
         if not node.is_static(i):

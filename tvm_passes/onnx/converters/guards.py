@@ -10,9 +10,7 @@ from collections.abc import Sequence
 import numpy as np
 from tvm import relax
 
-from ...relax.constants import to_relax
-from ...relax.values import cast
-from ..node import Node, int64, unless
+from ..node import Node, const, int64, take, unless
 
 op = relax.op
 Bound = int | np.ndarray
@@ -29,8 +27,8 @@ def checked_indices(
     if all(isinstance(dims[axis], int) for axis in chosen.ravel()):
         ends = np.reshape([dims[axis] for axis in chosen.ravel()], chosen.shape)
         return within(node, i, -ends * signed, ends - 1, "indices")
-    wide = node.let(cast(node.input(i), node.dtype(i), "int64"))
-    end = node.let(op.take(node.sizes(0), int64(chosen), 0, "clip"))
+    wide = node.let(node.cast(i, "int64"))
+    end = node.let(take(node.sizes(0), chosen))
     least = op.negative(end) if signed else int64(0)
     is_outside = op.logical_or(op.less(wide, least), op.greater_equal(wide, end))
     return unless(node, node.input(i), is_outside, "has an index out of range")
@@ -43,10 +41,10 @@ def within(node: Node, i: int, least: Bound, most: Bound, what: str) -> relax.Ex
         if ((x < least) | (x > most)).any():
             raise node.error(problem)
         return node.input(i)
-    wide = node.let(cast(node.input(i), node.dtype(i), "int64"))
+    wide = node.let(node.cast(i, "int64"))
     is_outside = op.logical_or(op.less(wide, int64(least)), op.greater(wide, int64(most)))
     return unless(node, node.input(i), is_outside, problem)
 
 
 def holds(node: Node, i: int, number: int) -> relax.Expr:
-    return op.equal(node.input(i), to_relax(np.asarray(number, node.dtype(i))))
+    return op.equal(node.input(i), const(number, node.dtype(i)))

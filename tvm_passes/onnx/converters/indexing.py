@@ -12,9 +12,8 @@ from ... import limits
 from ..._tvm import Expr, tir
 from ...fold.affine import along
 from ...kernels.tir.indexing import ravel
-from ...relax.constants import to_relax
 from ...relax.values import cast, dtype
-from ..node import Dim, Node, dims_of, int64, unless
+from ..node import Dim, Node, dims_of, int64, is_empty, take, unless
 from .dynamic import size_along
 from .guards import checked_indices
 
@@ -106,7 +105,7 @@ def scattered(
 def _scatter(node: Node, addressed: int, numbers: relax.Expr, shape: Sequence[Dim]) -> relax.Expr:
     """`numbers` are flat indices into the first `addressed` axes. The updates must have `shape`."""
     dims, updates = node.dims(0), node.matched(node.input(2), shape)
-    if any(isinstance(n, int) and n == 0 for n in shape):
+    if is_empty(shape):
         return node.input(0)
     reduction = node.choice("reduction", "none", "add", "mul", "max", "min", "mean")
     rows = op.reshape(node.input(0), [math.prod(dims[:addressed]), math.prod(dims[addressed:])])
@@ -120,9 +119,8 @@ def scatter_elements(node: Node) -> relax.Expr:
         place = *at[:axis], _from_front(indices(*at), x.shape[axis]), *at[axis + 1 :]
         return ravel(place, list(x.shape))
 
-    numbers = node.compute(
-        "places", node.dims(1), number, node.input(0), _indices_along(node, axis)
-    )
+    indices = _indices_along(node, axis)
+    numbers = node.compute("places", node.dims(1), number, node.input(0), indices)
     return _scatter(node, node.rank(0), numbers, node.dims(1))
 
 
@@ -159,6 +157,6 @@ def one_hot(node: Node) -> relax.Expr:
     limits.check_shape(f"the output of {node}", [count := int(depth.item())])
     indices = node.let(op.expand_dims(op.astype(node.input(0), "int64"), axis))
     classes = np.arange(count).reshape(along(axis % rank, rank))
-    is_hot = op.logical_or(*(op.equal(indices, to_relax(c)) for c in (classes, classes - count)))
-    off, on = (op.take(node.input(2), int64(i), 0, "clip") for i in range(2))
+    is_hot = op.logical_or(*(op.equal(indices, int64(c)) for c in (classes, classes - count)))
+    off, on = (take(node.input(2), i) for i in range(2))
     return op.where(is_hot, on, off)

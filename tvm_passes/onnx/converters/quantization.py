@@ -9,7 +9,7 @@ from ..._tvm import Expr, tir
 from ...fold.affine import along
 from ...kernels.tir import functions as fn
 from ...relax.values import NARROW_FLOATS, cast
-from ..node import Node, Value, int64
+from ..node import Node, Value, int64, take
 from .casts import readable
 
 op = relax.op
@@ -29,7 +29,7 @@ def _spread(node: Node, i: int) -> relax.Expr:
     if block < 0 or not isinstance(wanted[0], int) or list(sizes) != wanted:
         raise node.error(f"needs a scale and a zero point of shape {tuple(wanted)}, not {sizes}")
     if block:
-        return op.take(x, int64(np.arange(node.shape(0)[axis]) // block), axis, "clip")
+        return take(x, np.arange(node.shape(0)[axis]) // block, axis)
     return op.reshape(x, along(axis, node.rank(0)))
 
 
@@ -37,15 +37,12 @@ def _quantized(node: Node, ratio: relax.Expr, zero: relax.Expr, to: str) -> rela
     """Ties go to the even number, and NaN to the lowest."""
     least, most = int(np.iinfo(to).min), int(np.iinfo(to).max)
 
-    def saturated(ratio: Expr, zero: Expr) -> Expr:
-        def clipped(q: Expr) -> Expr:
-            return tir.Select(q > least, fn.at_most(q, most), fn.like(least, q))
+    def clipped(q: Expr) -> Expr:
+        return tir.Select(q > least, fn.at_most(q, most), fn.like(least, q))
 
-        return (
-            fn.let(tir.nearbyint(ratio) + zero.astype("float32"), clipped)
-            .astype("int32")
-            .astype(to)
-        )
+    def saturated(ratio: Expr, zero: Expr) -> Expr:
+        q = tir.nearbyint(ratio) + zero.astype("float32")
+        return fn.let(q, clipped).astype("int32").astype(to)
 
     return node.map("quantize", saturated, ratio, zero)
 

@@ -6,12 +6,11 @@ import math
 from collections.abc import Callable, Sequence
 from functools import partial
 
-import numpy as np
-from tvm import relax
+from tvm import relax, te
 
-from ...relax.constants import to_relax
-from ...relax.values import cast, dtype
-from ..node import Node, dims_of
+from ..._tvm import Expr
+from ...relax.values import dtype
+from ..node import Node, const, dims_of
 from .activations import small_log1p
 from .sorting import first_extreme
 
@@ -26,7 +25,7 @@ def _log_sum_exp(node: Node, x: relax.Expr, axes: Sequence[int], reduce: Reduce)
     """The maximum is subtracted first, unless it is not finite."""
     if not axes:
         return x
-    zero, top = to_relax(np.zeros((), dtype(x))), node.let(op.max(x, axes, keepdims=True))
+    zero, top = const(0, dtype(x)), node.let(op.max(x, axes, keepdims=True))
     shift = node.let(op.where(op.isfinite(top), top, zero))
     return op.log(reduce(op.sum, op.exp(x - shift))) + reduce(op.sum, shift)
 
@@ -63,7 +62,7 @@ def reduction(node: Node) -> relax.Expr:
         wide = "int64"
     elif kind == "ReduceLogSumExp":
         wide = node.wide
-    x = node.let(cast(node.input(0), own, wide))
+    x = node.let(node.cast(0, wide))
     y = REDUCTIONS.get(kind, lambda x, reduce: _log_sum_exp(node, x, axes, reduce))(x, reduce)
     return node.narrowed(y)
 
@@ -98,19 +97,15 @@ def log_softmax(node: Node) -> relax.Expr:
 
 def hardmax(node: Node) -> relax.Expr:
     def along(x: relax.Expr, axis: int) -> relax.Expr:
-        return node.compute(
-            "hardmax",
-            dims_of(x),
-            lambda at, top: (top(*at[:axis], 0, *at[axis + 1 :]) == at[axis]).astype(node.wide),
-            first_extreme(node, x, axis, op.max),
-        )
+        def is_top(at: Sequence[Expr], top: te.Tensor) -> Expr:
+            return (top(*at[:axis], 0, *at[axis + 1 :]) == at[axis]).astype(node.wide)
+
+        return node.compute("hardmax", dims_of(x), is_top, first_extreme(node, x, axis, op.max))
 
     return _along_axis(node, along)
 
 
-def running(scan: Callable[..., relax.Expr]) -> Callable[[Node], relax.Expr]:
-    """A cumulative sum or product."""
-
+def cumulative(scan: Callable[..., relax.Expr]) -> Callable[[Node], relax.Expr]:
     def convert(node: Node) -> relax.Expr:
         if len(given := node.integers(1, "axis")) != 1:
             raise node.error("needs one axis")

@@ -12,7 +12,7 @@ from ... import limits
 from ..._tvm import Expr, tir
 from ...relax.constants import to_relax
 from ...relax.values import cast
-from ..node import Dim, Node, Value, as_expr, broadcast, dims_of, int64, is_same, unless
+from ..node import Dim, Node, Value, as_expr, broadcast, const, dims_of, int64, is_same, unless
 from .dynamic import bounded, broadcast_sizes, expanded, size_along, symbolic
 from .guards import within
 
@@ -27,7 +27,7 @@ def shape(node: Node) -> Value:
 
 
 def size(node: Node) -> relax.Expr:
-    return op.prod(as_expr(node.sizes(0)))
+    return op.prod(node.sizes(0))
 
 
 def _length(node: Node, i: int, what: str) -> int:
@@ -43,14 +43,13 @@ def constant_of_shape(node: Node) -> relax.Expr:
     return expanded(node, to_relax(fill), symbolic(node, bounded(node, node.input(0))))
 
 
-def count_up(node: Node) -> relax.Expr:
-    """Range."""
+def arange(node: Node) -> relax.Expr:
     start, limit, step = (node.let(op.reshape(node.widened(i), ())) for i in range(3))
     step = unless(node, step, op.equal(step, node.number(0)), "has a step of 0")
     if "float" in node.wide:
         count = op.ceil(op.astype((limit - start) / step, "float64"))
-        ends = (to_relax(np.asarray(n, np.float64)) for n in (-1, limits.ELEMENTS + 1))
-        count = node.let(op.minimum(op.maximum(count, next(ends)), next(ends)))
+        least, most = const(-1, np.float64), const(limits.ELEMENTS + 1, np.float64)
+        count = node.let(op.minimum(op.maximum(count, least), most))
         count = unless(node, op.astype(count, "int64"), op.isnan(count), "has a bound that is NaN")
     else:
         first, last, stride = (cast(x, node.wide, "int64") for x in (start, limit, step))
@@ -67,7 +66,7 @@ def eye_like(node: Node) -> relax.Expr:
         raise node.error("needs an input of rank 2")
     k, to = node.attribute("k", 0), node.dtype_attribute("dtype", node.dtype(0))
     is_one = node.compute("eye", node.dims(0), lambda at: at[1] - at[0] == k)
-    return op.where(is_one, to_relax(np.ones((), to)), to_relax(np.zeros((), to)))
+    return op.where(is_one, const(1, to), const(0, to))
 
 
 def reshape(node: Node) -> relax.Expr:
@@ -80,19 +79,17 @@ def reshape(node: Node) -> relax.Expr:
         if node.is_static(0):
             return op.reshape(node.input(0), relax.ShapeExpr(_resolved(node, known)))
         known = [None if is_same(n, -1) else n for n in known]
-    have, want = as_expr(node.sizes(0)), node.input(1)
+    have, want, problem = node.sizes(0), node.input(1), "changes the number of elements"
     if not rank:
         is_other = op.not_equal(op.prod(have), int64(1))
-        return op.reshape(
-            unless(node, node.input(0), is_other, "changes the number of elements"), ()
-        )
+        return op.reshape(unless(node, node.input(0), is_other, problem), ())
     if copies_zeros and node.rank(0):
         copied = op.take(have, int64(range(rank)), 0, "clip")
         want = node.let(op.where(op.equal(want, int64(0)), copied, want))
     total = node.let(op.prod(have)) if node.rank(0) else int64(1)
     rest = op.maximum(op.abs(op.prod(want)), int64(1))
     want = bounded(node, op.where(op.equal(want, int64(-1)), op.divide(total, rest), want))
-    want = unless(node, want, op.not_equal(op.prod(want), total), "changes the number of elements")
+    want = unless(node, want, op.not_equal(op.prod(want), total), problem)
     return op.reshape(node.input(0), relax.ShapeExpr(symbolic(node, want, known)))
 
 
@@ -123,7 +120,7 @@ def _marked_axes(node: Node, rank: int) -> relax.Expr:
 def squeeze(node: Node) -> relax.Expr:
     dims, x = node.dims(0), node.input(0)
     if not node.is_constant(1):
-        gone, sizes = _marked_axes(node, len(dims)), as_expr(node.sizes(0))
+        gone, sizes = _marked_axes(node, len(dims)), node.sizes(0)
         is_long = op.not_equal(gone * (sizes - int64(1)), int64(0))
         x = unless(node, x, is_long, "drops an axis whose size is not 1")
         if not (rank := len(dims) - node.shape(1)[0]):
@@ -149,7 +146,7 @@ def unsqueeze(node: Node) -> relax.Expr:
         return op.expand_dims(node.input(0), axes) if axes else node.input(0)
     rank = node.rank(0) + _length(node, 1, "axes")
     new = _marked_axes(node, rank)
-    sizes = as_expr(node.sizes(0)) if node.rank(0) else int64([1])
+    sizes = node.sizes(0) if node.rank(0) else int64([1])
     old = op.take(sizes, op.cumsum(int64(1) - new, 0, exclusive=True), 0, "clip")
     sizes = op.where(op.equal(new, int64(1)), int64(1), old)
     return op.reshape(node.input(0), relax.ShapeExpr(symbolic(node, sizes)))
@@ -165,19 +162,18 @@ def expand(node: Node) -> relax.Expr:
         if node.is_static(0):
             return op.broadcast_to(node.input(0), np.broadcast_shapes(dims, wanted))
     known = [n if isinstance(n, int) else None for n in broadcast([dims, wanted])]
-    sizes = broadcast_sizes(node, [as_expr(node.sizes(0)), node.input(1)])
+    sizes = broadcast_sizes(node, [node.sizes(0), node.input(1)])
     return expanded(node, node.input(0), symbolic(node, sizes, known))
 
 
 def tile(node: Node) -> relax.Expr:
     if _length(node, 1, "repeats") != node.rank(0):
         raise node.error("needs a number of repeats for each axis")
+    repeats = within(node, 1, 0, limits.ELEMENTS, "repeats")
     if node.is_constant(1):
         dims = [n * k for n, k in zip(node.dims(0), node.integers(1, "repeats"), strict=True)]
-        within(node, 1, 0, limits.ELEMENTS, "repeats")
     else:
-        repeats = within(node, 1, 0, limits.ELEMENTS, "repeats")
-        dims = symbolic(node, bounded(node, repeats * as_expr(node.sizes(0))))
+        dims = symbolic(node, bounded(node, repeats * node.sizes(0)))
 
     def element(at: Sequence[Expr], x: te.Tensor) -> Expr:
         return x(*(tir.truncmod(i, tir.max(n, 1)) for i, n in zip(at, x.shape, strict=True)))

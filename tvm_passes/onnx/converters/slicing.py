@@ -11,9 +11,8 @@ from tvm import relax, te
 from ... import limits
 from ..._tvm import Expr, index, tir
 from ...kernels.tir import functions as fn
-from ...relax.constants import to_relax
 from ...relax.values import PAD_MODES
-from ..node import Node, Value, as_expr, dims_of, int64, unless
+from ..node import Node, Value, as_expr, const, dims_of, int64, is_empty, take, unless
 from .dynamic import size_along, symbolic
 
 op = relax.op
@@ -27,11 +26,11 @@ def _fixed_slice(node: Node, cuts: Sequence[tuple[int, int, int, int]]) -> Value
         # Unlike Python, ONNX takes the first element when a backward slice starts before it.
         kept = range(dims[axis])[max(start, -dims[axis]) : end : step]
         if kept and step < 0:
-            y = op.take(y, int64(kept), axis, "clip")
+            y = take(y, kept, axis)
         elif kept and len(kept) < dims[axis]:
             forwards.append((axis, kept[0], kept[-1] + 1, min(step, dims[axis])))
         dims[axis] = len(kept)
-    if any(isinstance(n, int) and n == 0 for n in dims):
+    if is_empty(dims):
         return op.zeros(dims, node.dtype(0))
     return op.strided_slice(y, *map(list, zip(*forwards, strict=True))) if forwards else y
 
@@ -79,7 +78,7 @@ def _slice_at_run_time(
 
     vectors = map(as_expr, (node.sizes(0), starts, ends, axes, steps))
     rows = node.compute("slice_bounds", [3, rank], plan, *vectors)
-    counts = node.let(op.take(rows, int64(2), 0, "clip"))
+    counts = node.let(take(rows, 2))
     known = [None if axis in moving else n for axis, n in enumerate(node.dims(0))]
     dims = symbolic(node, unless(node, counts, counts < int64(0), _BAD_SLICE), known)
 
@@ -142,12 +141,11 @@ def split(node: Node) -> list[Value]:
         lengths = node.let(op.broadcast_to((total + int64(count - 1)) / int64(count), [count]))
     ends = node.let(op.cumsum(lengths, 0))
     starts = node.let(ends - lengths)
-    bounds = ([op.take(x, int64([i]), 0, "clip") for x in (starts, ends)] for i in range(count))
+    bounds = ([take(x, [i]) for x in (starts, ends)] for i in range(count))
     return [_slice_at_run_time(node, a, b, np.array([axis]), int64([1])) for a, b in bounds]
 
 
-def triangle(node: Node) -> relax.Expr:
-    """Trilu."""
+def trilu(node: Node) -> relax.Expr:
     if node.rank(0) < 2:
         raise node.error("needs an input of rank 2 or more")
 
@@ -157,7 +155,7 @@ def triangle(node: Node) -> relax.Expr:
 
     k = op.reshape(node.input(1), ()) if node.has(1) else int64(0)
     mask = node.compute("triangle", node.dims(0)[-2:], is_kept, k)
-    return op.where(mask, node.input(0), to_relax(np.zeros((), node.dtype(0))))
+    return op.where(mask, node.input(0), const(0, node.dtype(0)))
 
 
 def pad(node: Node) -> relax.Expr:
@@ -183,9 +181,7 @@ def pad(node: Node) -> relax.Expr:
         x, left = cropped(x, np.array(sizes)), sizes - crops.sum(1)
         for axis in np.flatnonzero(added.max(1) >= left).tolist() if mode == "reflect" else ():
             # TVM reflects only once, and then reads past the tensor.
-            x = op.take(
-                x, int64(np.pad(np.arange(left[axis]), added[axis], "reflect")), axis, "clip"
-            )
+            x = take(x, np.pad(np.arange(left[axis]), added[axis], "reflect"), axis)
             added[axis] = 0
         return padded(x)
     fill = node.values[2] if node.has(2) else np.asarray(node.attribute("value", 0))

@@ -38,10 +38,8 @@ def first_extreme(
 
 
 def arg_extreme(node: Node) -> relax.Expr:
-    axis, extreme = (
-        node.axis(node.attribute("axis", 0)),
-        getattr(op, node.source.op_type[3:].lower()),
-    )
+    axis = node.axis(node.attribute("axis", 0))
+    extreme = op.max if node.source.op_type == "ArgMax" else op.min
     last = bool(node.attribute("select_last_index"))
     places = first_extreme(node, node.widened(), axis, extreme, last)
     if not isinstance(size := node.dims(0)[axis], int):
@@ -84,9 +82,8 @@ def top_k(node: Node) -> list[Value]:
         else:
             places = op.topk(keys, k[0], axis, "indices", largest=False, dtype="int64")
     else:
-        count = node.let(
-            op.reshape(node.input(1) if node.has(1) else int64(node.attribute("k")), [1])
-        )
+        given = node.input(1) if node.has(1) else int64(node.attribute("k"))
+        count = node.let(op.reshape(given, [1]))
         is_bad = op.logical_or(count < int64(0), count > size_along(node, 0, axis))
         (dims[axis],) = symbolic(node, unless(node, count, is_bad, problem))
         order = op.argsort(keys, axis, dtype="int64")

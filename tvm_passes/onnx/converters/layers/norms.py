@@ -127,9 +127,8 @@ def mean_variance_norm(node: Node) -> relax.Expr:
     # The mean of a flat input may be off by a rounding, which the division would make 1.
     centred, _, _ = _moments(node, node.widened(), axes)
     centred, _, variance = _moments(node, centred, axes)
-    return node.narrowed(
-        centred / (op.sqrt(variance) + node.number(node.attribute("epsilon", 1e-9)))
-    )
+    deviation = op.sqrt(variance) + node.number(node.attribute("epsilon", 1e-9))
+    return node.narrowed(centred / deviation)
 
 
 def local_response_norm(node: Node) -> relax.Expr:

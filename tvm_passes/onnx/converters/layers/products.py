@@ -13,9 +13,8 @@ from tvm import relax, te
 
 from ...._tvm import Expr, index
 from ....kernels.te.definitions import reduce_axes
-from ....relax.constants import to_relax
 from ....relax.values import dtype, shape
-from ...node import Dim, Node, broadcast, dims_of, is_same
+from ...node import Dim, Node, broadcast, const, dims_of, is_same
 from ...spec import GEMM_OF_ANY_RANK
 
 op = relax.op
@@ -29,7 +28,7 @@ def gemm(node: Node) -> relax.Expr:
         x = node.input(i)
         if "int" in dtype(x) and factor != int(factor):
             raise node.error(f"multiplies whole numbers by {factor:g}")
-        factor_value = to_relax(np.asarray(factor, dtype(x)))
+        factor_value = const(factor, dtype(x))
         if transposed and (rank := x.ty.ndim) > 1:
             x = op.permute_dims(x, [*range(rank - 2), rank - 1, rank - 2])
         return x if factor == 1 else op.multiply(x, factor_value)
@@ -71,9 +70,8 @@ def integer_matmul(node: Node) -> relax.Expr:
         if not node.has(i + 2):
             return x
         zero = op.astype(node.input(i + 2), "int32")
-        return x - (
-            op.expand_dims(zero, 1) if i == 0 and node.rank(2) == 1 < node.rank(0) else zero
-        )
+        is_by_row = i == 0 and node.rank(2) == 1 < node.rank(0)
+        return x - (op.expand_dims(zero, 1) if is_by_row else zero)
 
     return _product(node, centred(0), centred(1))
 
@@ -117,9 +115,8 @@ def einsum(node: Node) -> relax.Expr:
         pairs = [(n, sizes[label]) for label, n in zip(term, node.dims(i), strict=True)]
         if any(isinstance(n, int) and n != 1 and n != size for n, size in pairs):
             raise node.error("has a label that stands for two sizes")
-        operands.append(
-            node.matched(node.widened(i), [1 if is_same(n, 1) else m for n, m in pairs])
-        )
+        dims = [1 if is_same(n, 1) else size for n, size in pairs]
+        operands.append(node.matched(node.widened(i), dims))
     summed = [label for label in sizes if label not in output]
 
     def element(at: Sequence[Expr], *tensors: te.Tensor) -> Expr:

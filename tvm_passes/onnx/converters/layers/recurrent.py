@@ -16,7 +16,7 @@ from ....kernels.tir.recurrent import ACTIVATIONS
 from ....relax.constants import to_relax
 from ....relax.lower.fallback import KERNEL
 from ....relax.values import cast
-from ...node import Node, Value
+from ...node import Node, Value, take
 from ..guards import within
 
 op = relax.op
@@ -77,9 +77,9 @@ def convert(node: Node) -> list[Value]:
         if not node.has(i):
             return to_relax(np.zeros(shape, spec.dtype))
         x = node.widened(i)
-        return op.reshape(
-            op.permute_dims(x, [1, 0, 2]) if batch_first and i in (0, 5, 6) else x, shape
-        )
+        if batch_first and i in (0, 5, 6):
+            x = op.permute_dims(x, [1, 0, 2])
+        return op.reshape(x, shape)
 
     def padded(x: relax.Expr, rank: int, axis: int) -> relax.Expr:
         widths = [0] * 2 * rank
@@ -94,9 +94,7 @@ def convert(node: Node) -> list[Value]:
     columns = ways * spec.blocks * gates * LANES
     w = op.reshape(packed(1, gates, features, 4, 0, 2, 1, 3), [features, columns])
     both = op.reshape(packed(3, 2 * gates, 1, 4, 0, 2, 1, 3), [ways, spec.blocks, 2, gates, LANES])
-    of_input, of_state = (
-        op.take(both, to_relax(np.array(i, np.int64)), 2, "clip") for i in range(2)
-    )
+    of_input, of_state = (take(both, i, 2) for i in range(2))
     if spec.kind == "GRU":
         # The reset gate may scale the candidate's second bias, so the kernel adds that one.
         is_added = to_relax(np.array([[True], [True], [False]]))

@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -17,8 +18,8 @@ from tvm import relax
 from .... import limits
 from ....fold.affine import along
 from ....relax.constants import to_relax
-from ....relax.values import cast, dtype
-from ...node import Node
+from ....relax.values import cast
+from ...node import Node, const, take
 
 
 @dataclass(frozen=True)
@@ -59,7 +60,7 @@ _ROUNDINGS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
 }
 
 
-def _axes(node: Node) -> list[_Axis]:
+def _axes(node: Node, is_cropped: bool) -> list[_Axis]:
     shape, old = node.shape(0), node.opset < 11
     numbers = [axis % len(shape) for axis in node.attribute("axes") or range(len(shape))]
     have = np.array([shape[axis] for axis in numbers])
@@ -78,32 +79,21 @@ def _axes(node: Node) -> list[_Axis]:
         sizes = np.floor(scales * have + 0.5)
     limits.check_shape(f"the output of {node}", map(int, sizes))
     rois = [(0.0, 1.0)] * len(have)
-    if (
-        _coordinate_mode(node) == "tf_crop_and_resize"
-        and (roi := node.constant(1, "roi")) is not None
-    ):
+    if is_cropped and (roi := node.constant(1, "roi")) is not None:
         rois = [(float(start), float(end)) for start, end in roi.reshape(2, -1).T]
     columns = numbers, have.tolist(), map(int, sizes), np.ravel(scales).tolist(), rois
     rows = zip(*columns, strict=True)
     return [a for row in rows if (a := _Axis(*row)) != _Axis(a.number, a.size, a.size, 1, (0, 1))]
 
 
-def _coordinate_mode(node: Node) -> str:
-    default = "asymmetric" if node.opset < 11 else "half_pixel"
-    if (mode := node.attribute("coordinate_transformation_mode", default)) not in _COORDINATES:
-        raise node.error(f"has the unknown coordinate_transformation_mode {mode!r}")
-    return str(mode)
-
-
 def _nearest(node: Node, x: relax.Expr, axis: _Axis, at: np.ndarray) -> relax.Expr:
     default = "round_prefer_floor" if node.opset >= 11 else "floor" if axis.scale > 1 else "ceil"
-    if (rounding := node.attribute("nearest_mode", default)) not in _ROUNDINGS:
-        raise node.error(f"has the unknown nearest_mode {rounding!r}")
+    rounding = node.choice("nearest_mode", default, *_ROUNDINGS)
     indices = _ROUNDINGS[rounding](at).clip(0, axis.size - 1).astype(np.int64)
     factor = axis.new_size // axis.size
     if np.array_equal(indices, np.repeat(np.arange(axis.size), factor)):
         return relax.op.repeat(x, factor, axis.number)
-    return relax.op.take(x, to_relax(indices), axis.number, "clip")
+    return take(x, indices, axis.number)
 
 
 def _filter(node: Node, axis: _Axis, at: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -125,34 +115,28 @@ def _filter(node: Node, axis: _Axis, at: np.ndarray) -> tuple[np.ndarray, np.nda
 
 
 def resize(node: Node) -> relax.Expr:
-    y, mode, op = node.input(0), node.attribute("mode", "nearest"), relax.op
-    own, rank, coordinates = dtype(y), y.ty.ndim, _coordinate_mode(node)
-    if mode not in ("nearest", "linear", "cubic"):
-        raise node.error(f"has the unknown mode {mode!r}")
+    default = "asymmetric" if node.opset < 11 else "half_pixel"
+    coordinates = node.choice("coordinate_transformation_mode", default, *_COORDINATES)
+    mode = node.choice("mode", "nearest", "linear", "cubic")
+    own, rank, is_cropped = node.dtype(0), node.rank(0), coordinates == "tf_crop_and_resize"
     if mode != "nearest" and "float" not in own:
         raise node.error(f"cannot interpolate {own}")
     wide = own if mode == "nearest" or own == "float64" else "float32"
     # The nearest element is found in float32, so that ties fall as in other runtimes.
     places = "float32" if mode == "nearest" else wide
-    y, outside = cast(y, own, wide), np.zeros((), bool)
-    for axis in _axes(node):
+    y, outside = node.cast(0, wide), np.zeros((), bool)
+    for axis in _axes(node, is_cropped):
         at = _COORDINATES[coordinates](axis, np.arange(axis.new_size, dtype=places))
+        shape = along(axis.number, rank)
         if mode == "nearest":
             y = _nearest(node, y, axis, at)
         else:
-            x = node.builder.emit(y)
-            y, *rest = (
-                op.multiply(
-                    op.take(x, to_relax(indices), axis.number, "clip"),
-                    to_relax(weights.astype(wide).reshape(along(axis.number, rank))),
-                )
-                for indices, weights in zip(*_filter(node, axis, at), strict=True)
-            )
-            for term in rest:
-                y = op.add(y, term)
-        if coordinates == "tf_crop_and_resize":
-            outside = outside | ((at < 0) | (at > axis.size - 1)).reshape(along(axis.number, rank))
+            x, taps = node.builder.emit(y), zip(*_filter(node, axis, at), strict=True)
+            terms = (take(x, i, axis.number) * const(w.reshape(shape), wide) for i, w in taps)
+            y = reduce(relax.op.add, terms)
+        if is_cropped:
+            outside = outside | ((at < 0) | (at > axis.size - 1)).reshape(shape)
     if outside.any():
-        fill = np.asarray(node.attribute("extrapolation_value", 0), wide)
-        y = op.where(to_relax(outside), to_relax(fill), y)
+        fill = const(node.attribute("extrapolation_value", 0), wide)
+        y = relax.op.where(to_relax(outside), fill, y)
     return cast(y, wide, own)

@@ -9,8 +9,7 @@ import numpy as np
 from tvm import relax, te
 
 from ....kernels.te import sampling
-from ....relax.constants import to_relax
-from ...node import Node, int64, unless
+from ...node import Node, const, is_empty, take, unless
 from ..dynamic import size_along
 from ..guards import checked_indices
 
@@ -31,14 +30,13 @@ def grid_sample(node: Node) -> relax.Expr:
         padding=node.choice("padding_mode", "zeros", "border", "reflection"),
         align_corners=bool(node.attribute("align_corners")),
     )
-    if any(isinstance(n, int) and not n for n in dims[2:]):
+    if is_empty(dims[2:]):
         raise node.error("has an empty image")
-    wide = (
-        "float64" if "float64" in map(node.dtype, (0, 1)) or "int" in node.dtype(0) else "float32"
-    )
+    is_integer = "int" in node.dtype(0)
+    wide = "float64" if is_integer or "float64" in map(node.dtype, (0, 1)) else "float32"
     spatial = node.dims(1)[1:-1]
     grid = node.matched(op.astype(node.input(1), wide), [dims[0], *spatial, rank])
-    x = node.input(0) if "int" in node.dtype(0) and mode == "nearest" else node.widened()
+    x = node.input(0) if is_integer and mode == "nearest" else node.widened()
     y = node.compute("grid_sample", (*dims[:2], *spatial), element, x, grid)
     return node.narrowed(y)
 
@@ -54,7 +52,7 @@ def affine_grid(node: Node) -> relax.Expr:
     else:
         lines = [(2 * np.arange(n) + 1) / n - 1 for n in spatial]
     points = np.stack([*np.meshgrid(*lines, indexing="ij")[::-1], np.ones(spatial)], -1)
-    rows = to_relax(points.reshape(-1, rank + 1).astype(node.wide))
+    rows = const(points.reshape(-1, rank + 1), node.wide)
     matrices = node.matched(node.widened(), [images, rank, rank + 1])
     y = op.matmul(rows, op.permute_dims(matrices, [0, 2, 1]))
     return node.narrowed(op.reshape(y, [images, *spatial, rank]))
@@ -62,7 +60,7 @@ def affine_grid(node: Node) -> relax.Expr:
 
 def _pooled(node: Node, kernel: Callable[..., te.Tensor], *regions: relax.Expr) -> relax.Expr:
     name = f"tvm_passes_{node.source.op_type}"
-    if any(isinstance(n, int) and not n for n in node.dims(0)[2:]):
+    if is_empty(node.dims(0)[2:]):
         raise node.error("has an empty image")
     inputs = node.widened(), *map(node.let, regions)
     return node.narrowed(node.builder.call_te(kernel, *inputs, primfunc_name_hint=name))
@@ -97,7 +95,7 @@ def max_roi_pool(node: Node) -> relax.Expr:
     """The first column of a box is the number of its image."""
     boxes = _boxes(node, 5, bins := tuple(node.attribute("pooled_shape")))
     count = op.astype(size_along(node, 0, 0), node.wide)
-    column = node.let(op.take(boxes, int64(0), 1, "clip"))
+    column = node.let(take(boxes, 0, 1))
     is_outside = op.logical_not(op.logical_and(column > node.number(-1), column < count))
     images = unless(node, op.astype(column, "int64"), is_outside, "has an index out of range")
     kernel = partial(sampling.max_roi_pool, bins=bins, scale=node.attribute("spatial_scale", 1.0))

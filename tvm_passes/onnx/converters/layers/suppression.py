@@ -7,8 +7,7 @@ import tvm
 from tvm import relax
 
 from ....kernels.tir.suppression import suppression
-from ....relax.constants import to_relax
-from ...node import Node
+from ...node import Node, const, int64
 
 
 def non_max_suppression(node: Node) -> relax.Expr:
@@ -18,19 +17,15 @@ def non_max_suppression(node: Node) -> relax.Expr:
         raise node.error(f"has boxes {sizes} that do not fit its scores {classes}")
 
     def setting(i: int, default: float, dtype: str) -> relax.Expr:
-        return (
-            emit(op.reshape(node.input(i), ()))
-            if node.has(i)
-            else to_relax(np.asarray(default, dtype))
-        )
+        return emit(op.reshape(node.input(i), ())) if node.has(i) else const(default, dtype)
 
     known = node.values[2] if node.has(2) else np.zeros((), np.int64)
     most = min(known.item(), sizes[1]) if isinstance(known, np.ndarray) else sizes[1]
     if most <= 0 or 0 in classes:
-        return to_relax(np.zeros((0, 3), np.int64))
+        return int64(np.zeros((0, 3)))
     a, b = (emit(op.strided_slice(node.input(0), [2], [i], [i + 2])) for i in (0, 2))
     if node.attribute("center_point_box"):
-        half = emit(op.multiply(b, to_relax(np.asarray(0.5, np.float32))))
+        half = emit(op.multiply(b, const(0.5, np.float32)))
         a, b = emit(op.subtract(a, half)), emit(op.add(a, half))
     arguments = [emit(op.concat([op.minimum(a, b), op.maximum(a, b)], 2)), node.input(1)]
     arguments += map(setting, (2, 3, 4), (0, 0, -np.inf), ("int64", "float32", "float32"))
@@ -38,7 +33,6 @@ def non_max_suppression(node: Node) -> relax.Expr:
     last = classes[0] * classes[1] * most
     rows = emit(relax.call_tir(kernel, arguments, relax.TensorType([last + 1, 3], "int64")))
     ends = op.reshape(op.strided_slice(rows, [0, 1], [last, 0], [last + 1, 2]), [2])
-    starts, steps = (to_relax(np.full(2, n, np.int64)) for n in (0, 1))
-    selected = emit(op.dynamic_strided_slice(rows, starts, ends, steps))
+    selected = emit(op.dynamic_strided_slice(rows, int64([0, 0]), ends, int64([1, 1])))
     count = tvm.tirx.Var("boxes", "int64")
     return node.builder.match_cast(selected, relax.TensorType([count, 3], "int64"))

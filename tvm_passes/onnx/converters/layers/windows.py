@@ -55,9 +55,8 @@ def _with_bias(node: Node, y: relax.Expr, channels: int) -> relax.Expr:
 
 def conv(node: Node) -> relax.Expr:
     groups = node.attribute("group", 1)
-    w = _attributes(node).window(
-        _spatial(node), _kernel(node, math.prod(node.shape(1)[1:2]) * groups)
-    )
+    spatial, kernel = _spatial(node), _kernel(node, math.prod(node.shape(1)[1:2]) * groups)
+    w = _attributes(node).window(spatial, kernel)
     y = getattr(op.nn, CONVS[len(w.kernel) - 1])(
         node.input(0), node.input(1), w.strides, w.before + w.after, w.dilations, groups
     )
@@ -84,26 +83,24 @@ def conv_transpose(node: Node) -> relax.Expr:
     return _with_bias(node, node.emit(y), node.shape(1)[1] * groups)
 
 
-def _pool(node: Node, operators: Sequence[str]) -> tuple[relax.Expr, Window]:
+def _pool_window(node: Node) -> Window:
     a, spatial = _attributes(node), _spatial(node)
-    w = a.window(spatial, a.sizes("kernel_shape", len(spatial), 1))
-    y = node.emit(
-        getattr(op.nn, operators[len(w.kernel) - 1])(
-            node.input(0),
-            *(w.kernel, w.strides, w.before + w.after, w.dilations),
-            ceil_mode=bool(node.attribute("ceil_mode")),
-            count_include_pad=bool(node.attribute("count_include_pad")),
-        )
-    )
-    return y, w
+    return a.window(spatial, a.sizes("kernel_shape", len(spatial), 1))
+
+
+def _pool(node: Node, operators: Sequence[str], w: Window) -> relax.Expr:
+    pool = getattr(op.nn, operators[len(w.kernel) - 1])
+    window = w.kernel, w.strides, w.before + w.after, w.dilations
+    flags = {name: bool(node.attribute(name)) for name in ("ceil_mode", "count_include_pad")}
+    return node.emit(pool(node.input(0), *window, **flags))
 
 
 def average_pool(node: Node) -> relax.Expr:
-    return _pool(node, AVERAGE_POOLS)[0]
+    return _pool(node, AVERAGE_POOLS, _pool_window(node))
 
 
 def max_pool(node: Node) -> list[Value]:
-    y, window = _pool(node, MAX_POOLS)
+    y = _pool(node, MAX_POOLS, window := _pool_window(node))
     if not node.has_output(1):
         return [y]
     axes, transposed = sliding_axes(_spatial(node), window), bool(node.attribute("storage_order"))
@@ -145,8 +142,7 @@ def global_lp_pool(node: Node) -> relax.Expr:
 
 def lp_pool(node: Node) -> relax.Expr:
     """A sum is an average that counts every tap, so the pads reach as far as the last window."""
-    a, spatial = _attributes(node), _spatial(node)
-    w = a.window(spatial, a.sizes("kernel_shape", len(spatial), 1))
+    w, spatial = _pool_window(node), _spatial(node)
     axes = zip(w.reach(w.output), w.before, spatial, strict=True)
     pads = (*w.before, *(max(reach - before - n, 0) for reach, before, n in axes))
     pool = getattr(op.nn, AVERAGE_POOLS[len(spatial) - 1])
@@ -169,11 +165,9 @@ def max_unpool(node: Node) -> relax.Expr:
     return op.reshape(scattered(node, zeros, places, node.input(0)), shape)
 
 
-def columns_to_image(node: Node) -> relax.Expr:
-    """Col2Im: each pixel adds up the taps that fall on it."""
-    spatial, kernel = (
-        tuple(node.integers(*each)) for each in ((1, "image_shape"), (2, "block_shape"))
-    )
+def col2im(node: Node) -> relax.Expr:
+    """Each pixel adds up the taps that fall on it."""
+    spatial, kernel = tuple(node.integers(1, "image_shape")), tuple(node.integers(2, "block_shape"))
     if not spatial or len(spatial) != len(kernel) or min(spatial + kernel) < 1 or node.rank(0) != 3:
         raise node.error("needs an input of rank 3, and two shapes of one length")
     w, (images, rows, columns) = _attributes(node).window(spatial, kernel), node.shape(0)
