@@ -17,10 +17,8 @@ def is_archive(path: str) -> bool:
 def read(path: str, names: Sequence[str]) -> dict[str, np.ndarray]:
     """What the file holds for the inputs `names`. A `.npy` file is for one."""
     kind = ".npz" if is_archive(path) else ".npy"
-    with (
-        reported_as(f"cannot read {path} as a {kind} file"),
-        Path(path).expanduser().open("rb") as file,
-    ):
+    problem = f"cannot read {path} as a {kind} file"
+    with reported_as(problem), Path(path).expanduser().open("rb") as file:
         if not is_archive(path):
             return {names[0]: np.lib.format.read_array(file)}
         with np.lib.npyio.NpzFile(file) as archive:

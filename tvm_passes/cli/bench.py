@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import statistics
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated
@@ -67,13 +67,15 @@ def _worst_error(outputs: list[np.ndarray], reference: list[np.ndarray]) -> floa
     return max(map(relative_error, map(widened, outputs), reference))
 
 
+def _spread(seconds: Sequence[float]) -> list[str]:
+    """The median, the least and the most, in milliseconds."""
+    return [f"{1e3 * f(seconds):.3f}" for f in (statistics.median, min, max)]
+
+
 def _show_alone(file: ModelFile, ran: elsewhere.Trial) -> None:
     error = _worst_error(ran.outputs, file.reference(None).engine(True)(ran.inputs))
-    times = statistics.median(ran.seconds), min(ran.seconds), max(ran.seconds)
-    output.table(
-        ("Engine", "Median ms", "Best run", "Worst run", "Error"),
-        [(OURS, *(f"{1e3 * s:.3f}" for s in times), f"{error:.1e}")],
-    )
+    row = OURS, *_spread(ran.seconds), f"{error:.1e}"
+    output.table(("Engine", "Median ms", "Best run", "Worst run", "Error"), [row])
     output.say(f"The C bundle {ran.where}. Threads: up to {ran.threads}. Runs: {len(ran.seconds)}.")
 
 
@@ -117,18 +119,12 @@ def errors(job: options.Job, found: dict[str, peers.Engine]) -> dict[str, float]
 def show(job: options.Job, found: dict[str, peers.Engine], rounds: int) -> None:
     error = errors(job, found)
     times = timing.race(found, job.inputs, rounds, output.rounds)
-    output.table(
-        ("Engine", "Median ms", "Best round", "Worst round", "Time / ours", "Error"),
-        (
-            (
-                name,
-                *(f"{1e3 * s:.3f}" for s in (t.median, min(t.rounds), max(t.rounds))),
-                f"{t.median / times[OURS].median:.2f}",
-                f"{error[name]:.1e}" if name in error else "",
-            )
-            for name, t in times.items()
-        ),
-    )
+    rows = []
+    for name, t in times.items():
+        ratio = f"{t.median / times[OURS].median:.2f}"
+        worst = f"{error[name]:.1e}" if name in error else ""
+        rows.append((name, *_spread(t.rounds), ratio, worst))
+    output.table(("Engine", "Median ms", "Best round", "Worst round", "Time / ours", "Error"), rows)
     output.say(f"Threads: {thread_count(job.threads)}. Rounds: {rounds}, interleaved.")
 
 
@@ -136,20 +132,12 @@ def show_kernels(job: options.Job) -> None:
     built = job.model._build_for(job.model._signature)
     times = with_threads(job.threads, lambda: kernel_times(built, job.inputs))
     total = sum(each.seconds for each in times)
-    output.table(
-        ("Layers", "Kernel", "ms", "Share", "GFLOP/s", "GB/s"),
-        (
-            (
-                ", ".join(each.layers),
-                each.kernel,
-                f"{1e3 * each.seconds:.3f}",
-                f"{each.seconds / total:.1%}",
-                f"{each.operations / each.seconds / 1e9:.1f}" if each.operations else "",
-                f"{each.bytes / each.seconds / 1e9:.1f}",
-            )
-            for each in sorted(times, key=lambda each: -each.seconds)
-        ),
-    )
-    output.say(
-        f"Kernels: {len(times)}, {1e3 * total:.3f} ms. Threads: {thread_count(job.threads)}."
-    )
+    rows = []
+    for each in sorted(times, key=lambda each: -each.seconds):
+        ms, share = f"{1e3 * each.seconds:.3f}", f"{each.seconds / total:.1%}"
+        flops = f"{each.operations / each.seconds / 1e9:.1f}" if each.operations else ""
+        bandwidth = f"{each.bytes / each.seconds / 1e9:.1f}"
+        rows.append((", ".join(each.layers), each.kernel, ms, share, flops, bandwidth))
+    output.table(("Layers", "Kernel", "ms", "Share", "GFLOP/s", "GB/s"), rows)
+    threads = thread_count(job.threads)
+    output.say(f"Kernels: {len(times)}, {1e3 * total:.3f} ms. Threads: {threads}.")

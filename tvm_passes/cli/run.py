@@ -44,18 +44,11 @@ def run(
 
 
 def _describe(results: dict[str, np.ndarray]) -> None:
-    output.table(
-        ("Output", "Type", "Shape", "Least", "Greatest"),
-        (
-            (
-                name,
-                y.dtype.name,
-                str(y.shape),
-                *(f"{float(f(y)):.6g}" if y.size else "" for f in (np.min, np.max)),
-            )
-            for name, y in results.items()
-        ),
-    )
+    rows = []
+    for name, y in results.items():
+        extremes = [f"{float(f(y)):.6g}" if y.size else "" for f in (np.min, np.max)]
+        rows.append((name, y.dtype.name, str(y.shape), *extremes))
+    output.table(("Output", "Type", "Shape", "Least", "Greatest"), rows)
 
 
 def _save(results: dict[str, np.ndarray], out: Path) -> None:

@@ -40,8 +40,7 @@ def _compiler(target: Target) -> str:
 
 def _runner(target: Target) -> str:
     if cpu.runs_here(target):
-        is_gpu = target.kind.name != "llvm"
-        if not is_gpu or tvm.cuda().exist:
+        if target.kind.name == "llvm" or tvm.cuda().exist:
             return "yes"
         raise Error("this machine has no CUDA device")
     device.emulator(target)

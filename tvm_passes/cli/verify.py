@@ -68,9 +68,8 @@ def _saved(
 ) -> options.Job:
     model = load(library, threads)
     file.check_is_source(library, model._signature)
-    return options.Job(
-        file, model, *options.example_inputs(model._signature, shapes, files), threads
-    )
+    inputs, is_seeded = options.example_inputs(model._signature, shapes, files)
+    return options.Job(file, model, inputs, is_seeded, threads)
 
 
 def check(job: options.Job, tolerance: float | None = None) -> None:

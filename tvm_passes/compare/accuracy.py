@@ -68,10 +68,9 @@ def compare(
         noise = math.inf if saturated else relative_error(plain, want)
         dtypes = (got.dtype.name, *narrow_dtypes) if got.dtype.name in _TOLERANCES else ()
         limit = max(map(_TOLERANCES.__getitem__, dtypes), default=0.0)
+        allowed = limit if tolerance is None else tolerance
         error = relative_error(widened(got) if narrow_dtypes else got, want)
-        comparisons.append(
-            Comparison(name, error, limit if tolerance is None else tolerance, noise)
-        )
+        comparisons.append(Comparison(name, error, allowed, noise))
     return comparisons
 
 
@@ -80,6 +79,5 @@ def seeded(port: Input, rng: np.random.Generator) -> np.ndarray:
     shape = port.guess()
     if "float" in port.dtype:
         return np.asarray(rng.standard_normal(shape), port.dtype)
-    return np.asarray(rng.integers(256 if port.dtype.endswith("int8") else 2, size=shape)).astype(
-        port.dtype
-    )
+    end = 256 if port.dtype.endswith("int8") else 2
+    return np.asarray(rng.integers(end, size=shape)).astype(port.dtype)

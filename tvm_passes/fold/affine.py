@@ -44,6 +44,10 @@ class Affine:
     def axes(self) -> set[int]:
         return varying(self.shape)
 
+    def fits(self, shape: Sequence[object]) -> bool:
+        """Whether this applies to a tensor of `shape` without broadcasting the tensor."""
+        return len(shape) == len(self.shape) and all(shape[a] == self.shape[a] for a in self.axes)
+
     def then(self, other: Affine) -> Affine:
         return Affine(other.scale * self.scale, other.scale * self.shift + other.shift)
 

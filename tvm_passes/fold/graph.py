@@ -194,6 +194,6 @@ def _step(kind: str, x: Node, operands: Sequence[Node | np.ndarray]) -> Affine |
     if kind in ("multiply", "divide"):
         return Affine.scaling(c if kind == "multiply" else 1 / c)
     ones = np.ones(c.shape)
-    return (
-        Affine(ones, c) if kind == "add" else Affine(ones, -c) if x_is_first else Affine(-ones, c)
-    )
+    if kind == "add":
+        return Affine(ones, c)
+    return Affine(ones, -c) if x_is_first else Affine(-ones, c)

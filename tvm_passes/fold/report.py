@@ -31,15 +31,11 @@ class Report:
 
     def to_dict(self) -> dict[str, Any]:
         """The report as lists, dicts, strings and numbers, ready for JSON."""
-        return {
-            "batch_norms": [_as_dict(record) for record in self.batch_norms],
-            "scale_shifts": [_as_dict(record) for record in self.scale_shifts],
-            "warnings": list(self.warnings),
-        }
+        return asdict(self, dict_factory=_with_lists)
 
 
-def _as_dict(record: Record) -> dict[str, Any]:
-    return {k: list(v) if isinstance(v, tuple) else v for k, v in asdict(record).items()}
+def _with_lists(fields: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+    return {k: list(v) if isinstance(v, tuple) else v for k, v in fields}
 
 
 def _records(rows: Iterable[Mapping[str, Any]]) -> tuple[Record, ...]:

@@ -50,8 +50,7 @@ def _spatial(node: Spatial, affine: Affine) -> Affine:
 
 
 def check_not_broadcast(node: Sum, operand: Node, affine: Affine) -> None:
-    shape = _shape(operand, node)
-    if len(shape) != len(affine.shape) or any(shape[a] != affine.shape[a] for a in affine.axes):
+    if not affine.fits(_shape(operand, node)):
         raise Declined(f"{node} broadcasts {operand}")
 
 

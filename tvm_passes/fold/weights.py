@@ -146,11 +146,7 @@ def norm_weights(
 
 def _by_channel(affine: Affine, grid: np.ndarray, layer: str) -> Affine:
     """`affine` as two vectors, for a tensor whose channels are numbered by `grid`."""
-    if affine.shape != grid.shape:
-        if len(affine.shape) != grid.ndim or any(
-            affine.shape[axis] != grid.shape[axis] for axis in affine.axes
-        ):
-            raise Declined(f"it varies along an axis that is not the channels of {layer}")
-        affine = affine.map(lambda part: np.broadcast_to(part, grid.shape))
+    if not affine.fits(grid.shape):
+        raise Declined(f"it varies along an axis that is not the channels of {layer}")
     order = grid.argsort(None)
-    return affine.map(lambda part: part.ravel()[order])
+    return affine.map(lambda part: np.broadcast_to(part, grid.shape).ravel()[order])

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from itertools import count
 
 import numpy as np
@@ -89,12 +89,7 @@ class _Editor:
         node.replace_input_with(i, self.constant(array, self.fresh(f"{name_of(node)}.{role}")))
 
     def insert(
-        self,
-        after: ir.Node,
-        op: str,
-        inputs: Sequence[ir.Value | None],
-        stem: str,
-        **attributes: int,
+        self, after: ir.Node, op: str, stem: str, *inputs: ir.Value | None, **attributes: int
     ) -> ir.Node:
         result = ir.Value(name=self.fresh(f"{stem}_output"))
         node = ir.node(op, inputs, attributes, outputs=[result], name=self.fresh(stem))
@@ -116,16 +111,13 @@ class _Editor:
         if weights.bias is None:
             return
         holds = _holds_bias(node, weights)
-        bias = (
-            weights.bias_vector
-            if weights.has_vector_bias and (holds or node.op_type == "MatMul")
-            else weights.bias
-        )
+        is_vector = weights.has_vector_bias and (holds or node.op_type == "MatMul")
+        bias = weights.bias_vector if is_vector else weights.bias
         if holds:
             self.set_input(node, 2, bias, "bias")
             return
         if add is None:
-            add = self.insert(node, "Add", [None, None], f"{name_of(node)}.add")
+            add = self.insert(node, "Add", f"{name_of(node)}.add", None, None)
             self.hand_over(node.outputs[0], add.outputs[0])
             add.replace_input_with(0, node.outputs[0])
         self.set_input(add, 1 - add.inputs.index(self.data(add)), bias, "bias")
@@ -142,10 +134,9 @@ class _Editor:
 
         def then(op: str, role: str, *constants: np.ndarray, **attributes: int) -> None:
             nonlocal x, last
-            values = [
-                self.constant(c.astype(wide), self.fresh(f"{stem}.{role}")) for c in constants
-            ]
-            last = self.insert(last, op, [x, *values], f"{stem}.{role}_{op.lower()}", **attributes)
+            name = f"{stem}.{role}"
+            values = [self.constant(c.astype(wide), self.fresh(name)) for c in constants]
+            last = self.insert(last, op, f"{name}_{op.lower()}", x, *values, **attributes)
             x = last.outputs[0]
 
         if wide != dtype:
@@ -165,9 +156,7 @@ class _Editor:
         if can_rename and (keep_name or y.is_graph_output()):
             self.hand_over(y, x)
         elif y.is_graph_output():
-            self.hand_over(
-                y, self.insert(node, "Identity", [x], f"{name_of(node)}.copy").outputs[0]
-            )
+            self.hand_over(y, self.insert(node, "Identity", f"{name_of(node)}.copy", x).outputs[0])
         else:
             y.replace_all_uses_with(x)
         self.delete(node)

@@ -18,19 +18,11 @@ from .inference import infer, sizes_of
 from .spec import is_deterministic, to_proto
 
 _NOT_EVALUATED = (
-    *(
-        "BatchNormalization",
-        "Dropout",
-        "Erf",
-        "GatherElements",
-        "Gelu",
-        "GroupNormalization",
-        "GRU",
-    ),
-    *("Hardmax", "HardSwish", "LayerNormalization", "LogSoftmax", "LRN", "LSTM", "MatMulInteger"),
-    *("MaxUnpool", "MeanVarianceNormalization", "RMSNormalization", "RNN", "RoiAlign", "Softmax"),
-    *("AveragePool", "Conv", "ConvTranspose", "GridSample", "LpPool", "MaxPool", "Resize"),
-    "Upsample",
+    *("BatchNormalization", "Dropout", "Erf", "GatherElements", "Gelu", "GroupNormalization"),
+    *("GRU", "Hardmax", "HardSwish", "LayerNormalization", "LogSoftmax", "LRN", "LSTM"),
+    *("MatMulInteger", "MaxUnpool", "MeanVarianceNormalization", "RMSNormalization", "RNN"),
+    *("RoiAlign", "Softmax", "AveragePool", "Conv", "ConvTranspose", "GridSample", "LpPool"),
+    *("MaxPool", "Resize", "Upsample"),
 )
 """Converted even on constants. Every BatchNorm belongs in the report, and the windows and resizes
 would take the evaluator minutes. The others it gets wrong for some opset, dtype or attribute."""
@@ -99,9 +91,8 @@ class Evaluator:
                 for name, x in feeds.items()
             }
         # Given a bare node, the evaluator ignores `opsets` and uses the newest.
-        given, wanted = (
-            [*map(helper.make_empty_tensor_value_info, names)] for names in (feeds, proto.output)
-        )
+        given = [*map(helper.make_empty_tensor_value_info, feeds)]
+        wanted = [*map(helper.make_empty_tensor_value_info, proto.output)]
         opset = max(self.opset, _EVALUATED_AS.get(op, 0))
         with np.errstate(all="ignore"):
             graph = helper.make_graph([proto], "constant", given, wanted)

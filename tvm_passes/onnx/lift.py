@@ -118,9 +118,9 @@ def _linear(
     lifted: Lifted, source: ir.Node, value: Value, kind: str, weights: Weights | None, padded: bool
 ) -> Node | None:
     inputs, biased = lifted.variables(source), _input(source, 2) is not None
-    if weights and (weights.kernel.dtype.name not in facts.FLOATS or not weights.kernel.size):
-        return None
     if weights:
+        if weights.kernel.dtype.name not in facts.FLOATS or not weights.kernel.size:
+            return None
         value = Value(value.name, value.shape, value.dtype or weights.kernel.dtype.name)
     weights = weights if len(inputs) == 1 else None
     makers = (x.producer() for x in source.inputs[1:] if x is not None)
@@ -157,11 +157,8 @@ def _dense(lifted: Lifted, source: ir.Node, value: Value) -> Node | None:
     if kernel is not None:
         data = layout_with(0 if _attribute(source, "transA") else -1, rank)
         order = "OI" if _attribute(source, "transB") else "IO"
-        if bias is not None and bias.shape[-1:] not in (
-            (),
-            (1,),
-            (kernel.shape[order.index("O")],),
-        ):
+        channels = kernel.shape[order.index("O")]
+        if bias is not None and bias.shape[-1:] not in ((), (1,), (channels,)):
             return None
         factors = _attribute(source, "alpha", 1), _attribute(source, "beta", 1)
         weights = Weights(kernel, bias, order, data, layout_with(-1, rank), factors=factors)

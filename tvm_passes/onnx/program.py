@@ -49,10 +49,8 @@ def _check_outputs(graph: ir.Graph, result: Any) -> None:
         if output.dtype is None or output.shape is None or (sizes := static_shape(ty)) is None:
             continue
         axes = zip(output.shape, sizes, strict=False)
-        fits = len(output.shape) == len(sizes) and all(
-            n == m for n, m in axes if isinstance(n, int)
-        )
-        if not fits or output.dtype.numpy().name != str(ty.dtype):
+        differs = any(n != m for n, m in axes if isinstance(n, int))
+        if differs or len(output.shape) != len(sizes) or output.dtype.numpy().name != str(ty.dtype):
             raise Error(
                 f"PyTorch's exporter makes {output.name!r} {ty.dtype}{list(sizes)}, where the "
                 f"program makes it {output.dtype.numpy().name}{output.shape}"

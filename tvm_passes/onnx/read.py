@@ -139,7 +139,6 @@ def _input(value: ir.Value) -> Input:
     shape = None
     if value.shape is not None:
         shape = tuple(n if isinstance(n, int) and n >= 0 else None for n in value.shape)
-    is_tensor = isinstance(value.type, ir.TensorType) and value.dtype is not None
-    return Input(
-        value.name or "", value.dtype.numpy().name if value.dtype and is_tensor else "object", shape
-    )
+    is_tensor = isinstance(value.type, ir.TensorType)
+    dtype = value.dtype.numpy().name if value.dtype and is_tensor else "object"
+    return Input(value.name or "", dtype, shape)

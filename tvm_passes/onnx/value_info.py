@@ -87,10 +87,8 @@ class ValueInfo:
 
     def _evaluate(self, node: ir.Node) -> bool:
         op, inputs = node.op_type, [value for value in node.inputs if value is not None]
-        if op == "Shape" and inputs[0] in self.shapes:
-            sizes = [
-                n if isinstance(n, int) else _SYMBOLS - int(n or 0) for n in self.shapes[inputs[0]]
-            ]
+        if op == "Shape" and (shape := self.shapes.get(inputs[0])) is not None:
+            sizes = [n if isinstance(n, int) else _SYMBOLS - int(n or 0) for n in shape]
             part = slice(node.attributes.get_int("start"), node.attributes.get_int("end"))
             self._define(node.outputs[0], np.array(sizes[part], np.int64), True)
             return True
@@ -131,8 +129,7 @@ class ValueInfo:
             rank, axis, channels = len(have or ()), 1, weights[0]
         else:
             groups = attributes.get_int("group", 1)
-            rank, axis = len(weights), 1
-            channels = weights[1 if op == "Conv" else 0]
+            rank, axis, channels = len(weights), 1, weights[1 if op == "Conv" else 0]
             if op == "Conv" and isinstance(channels, int):
                 channels *= groups
         sizes = list(have or self._named([None] * rank))

@@ -37,12 +37,8 @@ def load(path: Path) -> torch.export.ExportedProgram:
 
 def to_onnx(program: torch.export.ExportedProgram) -> onnx.ModelProto:
     """The model's outputs have the types that PyTorch gives them."""
-    with (
-        _quietly(),
-        reported_as("cannot import the torch program"),
-        _first_cause(),
-        _reusable(program),
-    ):
+    problem = "cannot import the torch program"
+    with _quietly(), reported_as(problem), _first_cause(), _reusable(program):
         model = torch.onnx.export(
             program.run_decompositions(decompositions()),
             dynamo=True,
@@ -107,12 +103,9 @@ def _exact_scalar(s: Any, dtype: int = ir.DataType.FLOAT, **_: Any) -> Any:
     kind = ir.DataType(ir.DataType.FLOAT if dtype == -1 else dtype)
     op: Any = opset20
     if not isinstance(s, ir.Value):
-        s = op.Constant(value=ir.tensor(torch.tensor(s, dtype=_widest(s))))
+        widest = torch.float64 if isinstance(s, float) else torch.int64
+        s = op.Constant(value=ir.tensor(torch.tensor(s, dtype=widest)))
     return op.Cast(s, to=kind)
-
-
-def _widest(number: float) -> torch.dtype:
-    return torch.float64 if isinstance(number, float) else torch.int64
 
 
 def _check_dtypes(program: torch.export.ExportedProgram, graph: ir.Graph) -> None:

@@ -290,13 +290,8 @@ def _cosine_window(size: int, periodic: bool, terms: list[float], dtype: Any) ->
     return scalar(window, dtype or torch.get_default_dtype())
 
 
-@rule(
-    *(
-        getattr(aten.hamming_window, name)
-        for name in aten.hamming_window.overloads()
-        if "out" not in name
-    )
-)
+@rule(aten.hamming_window.default, aten.hamming_window.periodic)
+@rule(aten.hamming_window.periodic_alpha, aten.hamming_window.periodic_alpha_beta)
 def _hamming_window(
     size: int, periodic: bool = True, alpha: float = 0.54, beta: float = 0.46, **options: Any
 ) -> Tensor:

@@ -54,7 +54,7 @@ def _scattered(x: Tensor, dim: int, index: Tensor, source: Any, reduction: str =
     if is_fixed(index.numel()) and not index.numel():
         return x.clone()
     rows, index, source = map(torch.atleast_1d, (x, index, scalar(source, x.dtype)))
-    if source.shape.numel() == 1 if is_fixed(*source.shape) else False:
+    if is_fixed(*source.shape) and source.shape.numel() == 1:
         source = source.reshape(()).expand(index.shape)
     inputs = [rows, _not_negative(index), source[tuple(map(slice, index.shape))]]
     return in_onnx("ScatterElements", inputs, rows, axis=dim, reduction=reduction).reshape(x.shape)
@@ -100,13 +100,10 @@ def _is_mask(index: Tensor | None) -> bool:
 
 def _without_masks(indices: Sequence[Tensor | None]) -> list[Tensor | None]:
     """The exporter misreads a mask that stands beside other indices."""
-    return [
-        part
-        for index in indices
-        for part in (
-            index.nonzero().unbind(1) if index is not None and _is_mask(index) else [index]
-        )
-    ]
+    parts: list[Tensor | None] = []
+    for index in indices:
+        parts += index.nonzero().unbind(1) if index is not None and _is_mask(index) else [index]
+    return parts
 
 
 @rule(aten.index.Tensor)
@@ -189,9 +186,8 @@ def _as_strided(x: Tensor, size: Any, stride: Any, storage_offset: Any = None) -
         raise Error("as_strided needs a contiguous tensor, or one of a fixed shape")
     if not memory.is_contiguous():
         raise Error("as_strided reads memory between the elements of its input")
-    places = scalar(
-        0 if storage_offset is None else storage_offset - x.storage_offset(), torch.int64
-    )
+    start = 0 if storage_offset is None else storage_offset - x.storage_offset()
+    places = scalar(start, torch.int64)
     for count, step in zip(size, stride, strict=True):
         places = places[..., None] + torch.arange(count) * step
     return _embedding(memory.reshape(-1), places)

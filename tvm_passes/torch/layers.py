@@ -15,7 +15,7 @@ from ..errors import Error
 from .rules import (
     Tensor,
     aten,
-    default_rule,
+    default_rules,
     each_axis,
     in_onnx,
     is_fixed,
@@ -26,17 +26,14 @@ from .rules import (
 )
 from .windows import integer_averages
 
-keep_whole(
-    *(aten.group_norm.default, aten.gru.input),
-    aten.pixel_shuffle.default,
-)
+keep_whole(aten.group_norm.default, aten.gru.input, aten.pixel_shuffle.default)
 
 
 @rule(aten.lstm.input)
 def _lstm(x: Tensor, state: Sequence[Tensor], *args: Any) -> Any:
     """ONNX's LSTM has no projection of the hidden state."""
     is_projected = state[0].shape[-1] != state[1].shape[-1]
-    return default_rule(aten.lstm.input)(x, state, *args) if is_projected else NotImplemented
+    return default_rules()[aten.lstm.input](x, state, *args) if is_projected else NotImplemented
 
 
 def _batched(operator: Any, rank: int, x: Tensor, *args: Any) -> Any:
@@ -184,10 +181,8 @@ def _in_windows(x: Tensor, axis: int, places: Tensor) -> Tensor:
     return x.index_select(axis, places.flatten()).unflatten(axis, places.shape)
 
 
-@rule(
-    *(getattr(aten, f"{name}adaptive_avg_pool{n}d").default for name in ("", "_") for n in (2, 3))
-)
-@rule(aten.adaptive_avg_pool1d.default)
+@rule(*(getattr(aten, f"adaptive_avg_pool{rank}d").default for rank in (1, 2, 3)))
+@rule(aten._adaptive_avg_pool2d.default, aten._adaptive_avg_pool3d.default)
 def _adaptive_average(x: Tensor, sizes: Sequence[Any]) -> Tensor:
     if _is_global(sizes):
         return x.mean(list(range(-len(sizes), 0)), keepdim=True)
@@ -238,12 +233,6 @@ def _new_spatial(x: Tensor, sizes: Any, scales: Any) -> list[Any]:
     return [n * int(s) if float(s).is_integer() else torch.sym_int(n * s) for n, s in axes]
 
 
-def _resize(x: Tensor, spatial: Sequence[Any], **attributes: Any) -> Tensor:
-    like = x.new_empty((*x.shape[:2], *spatial))
-    sizes = torch.stack([scalar(n, torch.int64) for n in like.shape])
-    return in_onnx("Resize", [x, None, None, sizes], like, **attributes)
-
-
 def _nearest(offset: float, x: Tensor, sizes: Any, scales: Any) -> Tensor:
     """ONNX divides by a scale, and PyTorch multiplies by its inverse, so ties fall differently."""
     spatial, factors = _new_spatial(x, sizes, scales), scales
@@ -267,15 +256,15 @@ def _filtered(
     attributes: dict[str, Any], x: Tensor, sizes: Any, align_corners: bool, scales: Any
 ) -> Tensor:
     """ONNX takes sizes or scales, where PyTorch goes by both: the scale need not give the size."""
-    spatial, mode = (
-        _new_spatial(x, sizes, scales),
-        "align_corners" if align_corners else "half_pixel",
-    )
+    spatial = _new_spatial(x, sizes, scales)
+    mode = "align_corners" if align_corners else "half_pixel"
     if align_corners and attributes.get("antialias"):
         raise Error("a resize with both antialias and align_corners has no equal in ONNX")
+    like = x.new_empty((*x.shape[:2], *spatial))
     axes = zip(x.shape[2:], spatial, scales or (), strict=False)
     if align_corners or all(s % 1 == 0 or (is_fixed(n, m) and m / n == s) for n, m, s in axes):
-        return _resize(x, spatial, coordinate_transformation_mode=mode, **attributes)
+        inputs = [x, None, None, torch.stack([scalar(n, torch.int64) for n in like.shape])]
+        return in_onnx("Resize", inputs, like, coordinate_transformation_mode=mode, **attributes)
     if x.dtype == torch.float64 and any(float(np.float32(s)) != s for s in scales):
         raise Error(f"ONNX would round the scale_factor {scales} of a float64 resize: give a size")
     factors = [scalar(1, torch.float32)] * 2
@@ -285,7 +274,6 @@ def _filtered(
         factor = factor * (1 + ((factor * have).floor() - want).sign() * -(2.0**-22))
         is_copied = attributes["mode"] == "linear" and not attributes.get("antialias")
         factors.append(torch.where(want == have, 1, factor) if is_copied else factor)
-    like = x.new_empty((*x.shape[:2], *spatial))
     return in_onnx("Resize", [x, None, torch.stack(factors)], like, **attributes)
 
 

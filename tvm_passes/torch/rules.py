@@ -36,13 +36,9 @@ def keep_whole(*operators: Any) -> None:
 
 
 @cache
-def _defaults() -> dict[Any, Rule]:
+def default_rules() -> dict[Any, Rule]:
+    """PyTorch's own decompositions, by operator."""
     return dict(torch.export.default_decompositions().items())
-
-
-def default_rule(operator: Any) -> Rule:
-    """PyTorch's own decomposition."""
-    return _defaults()[operator]
 
 
 def decompositions() -> Any:
