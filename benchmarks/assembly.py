@@ -7,12 +7,7 @@ import tvm
 import tvm_passes
 from tvm_passes.kernels.backends import Backend
 from tvm_passes.kernels.cpu.machine import Machine
-from tvm_passes.kernels.specs.array import Array
-from tvm_passes.kernels.specs.conv import Conv
-from tvm_passes.kernels.specs.formula import Formula
-from tvm_passes.kernels.specs.number_types import NumberTypes
-from tvm_passes.kernels.specs.source import Source
-from tvm_passes.kernels.specs.window import Window
+from tvm_passes.kernels.specs import Array, Conv, Formula, NumberTypes, Source, Window
 from tvm_passes.relax.lower.target_workarounds import work_around_faults
 
 LAYERS = {

@@ -16,7 +16,7 @@ from assembly import LAYERS, MULTIPLY, inner_loop
 from networks import files
 
 import tvm_passes
-from tvm_passes.build import build_bundle, read_program
+from tvm_passes.build import Request, read_program
 from tvm_passes.cli import options, output
 from tvm_passes.compare import peers, timing
 from tvm_passes.compare.accuracy import relative_error
@@ -27,7 +27,7 @@ from tvm_passes.fold.plan import Options
 
 def written(path: Path, profile: str, folder: Path) -> Bundle:
     program, target = read_program(path), tvm_passes.target(profile)
-    bundle, _ = build_bundle(program, program.signature, target, Options(), "model", None)
+    bundle, _ = Request(program, program.signature, target, Options()).bundle("model", None)
     bundle.write(folder, toolchain.find(target))
     return bundle
 

@@ -1,4 +1,4 @@
-"""Where each buffer lies in the arena. One that is dead leaves its place to others."""
+"""Where each buffer lies in the arena. Buffers whose lifetimes do not overlap share a place."""
 
 from __future__ import annotations
 

@@ -7,8 +7,8 @@ import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
-from dataclasses import replace
-from functools import cache, lru_cache
+from dataclasses import dataclass, replace
+from functools import cache, lru_cache, partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Protocol
@@ -17,7 +17,7 @@ import tvm
 from tvm.ir.transform import PassContext
 from tvm.target import Target
 
-from ._tvm.relax import fresh_outputs, relinked
+from ._tvm.relax import fresh_outputs
 from ._tvm.runtime import release_idle_memory
 from .deploy import cpu, gpu, profile
 from .deploy.bundle import Bundle
@@ -127,14 +127,14 @@ def compile_program(
     if not cpu.runs_here(resolved):
         signature.require_fixed()
     if signature.is_fixed:
-        return of_build(build(program, signature, resolved, options, dump), threads)
+        return of_build(Request(program, signature, resolved, options, dump).library(), threads)
     report = cache(lambda: program.report(signature, options))
     context = PassContext.current()
 
     @interruptible()
     def build_later(fixed: Signature) -> Build:
         with nullcontext() if context.same_as(PassContext.current()) else context:
-            return build(program, fixed, resolved, options)
+            return Request(program, fixed, resolved, options).library()
 
     return Model(signature, _keeping(build_later), report, threads)
 
@@ -155,64 +155,45 @@ def _keeping(build_for: Callable[[Signature], Build]) -> Callable[[Signature], B
     return locked
 
 
-def build(
-    program: Program,
-    signature: Signature,
-    target: Target,
-    options: Options,
-    dump: Dump | None = None,
-) -> Build:
-    with _lowered(program, signature, target, options, False, dump) as (module, report, calls):
-        if arch := gpu.architecture(target):
-            gpu.prefer_nvcc()
-        is_fresh = fresh_outputs(module["main"])
-        fresh = tuple(
-            i for i, yes in enumerate(is_fresh) if yes and len(is_fresh) == len(signature.outputs)
-        )
-        machine = cpu.architecture(target), tuple(cpu.features(target)), arch
-        module = with_manifest(module, manifest := Manifest(signature, report, *machine, fresh))
-        executable = tvm.compile(module, target, relax_pipeline=None)
-    return Build(
-        manifest,
-        executable.mod,
-        lambda: Unlinked(relinked(module, executable, target), target),
-        calls,
-    )
+@dataclass(frozen=True)
+class Request:
+    """A model to compile, for the fixed shapes of `signature`."""
 
+    program: Program
+    signature: Signature
+    target: Target
+    options: Options
+    dump: Dump | None = None
 
-def build_bundle(
-    program: Program,
-    signature: Signature,
-    target: Target,
-    options: Options,
-    name: str,
-    threads: int | None,
-    dump: Dump | None = None,
-) -> tuple[Bundle, Report]:
-    """The model as C that needs no runtime. Its arena has scratch for `threads` threads."""
-    with _lowered(program, signature, target, options, True, dump) as (module, report, _):
-        return Bundle.of(module, signature, target, name, threads), report
+    def library(self) -> Build:
+        """For TVM's virtual machine."""
+        target, signature = self.target, self.signature
+        with self._lowered(for_bundle=False) as (module, report, calls):
+            if arch := gpu.architecture(target):
+                gpu.prefer_nvcc()
+            fresh = fresh_outputs(module["main"], len(signature.outputs))
+            machine = cpu.architecture(target), tuple(cpu.features(target)), arch
+            module = with_manifest(module, manifest := Manifest(signature, report, *machine, fresh))
+            built = tvm.compile(module, target, relax_pipeline=None)
+        return Build(manifest, built.mod, partial(Unlinked, module, built, target), calls)
 
+    def bundle(self, name: str, threads: int | None) -> tuple[Bundle, Report]:
+        """As C that needs no runtime. Its arena has scratch for `threads` threads."""
+        with self._lowered(for_bundle=True) as (module, report, _):
+            return Bundle.of(module, self.signature, self.target, name, threads), report
 
-@contextmanager
-def _lowered(
-    program: Program,
-    signature: Signature,
-    target: Target,
-    options: Options,
-    for_bundle: bool,
-    dump: Dump | None,
-) -> Iterator[tuple[tvm.IRModule, Report, list[KernelCall]]]:
-    """The module after our passes, inside the context in which to generate its code."""
-    module, report = program.folded(signature, options)
-    after_phase = dump.phase if dump else None
-    passes: tvm.transform.Pass = Pipeline(replace(options, fold=False), for_bundle, after_phase)
-    # `Model.run` checks the inputs. Without its own checks a kernel builds in half the time. But a
-    # second context would start and end the caller's instruments again, which resets some.
-    is_watched = bool(PassContext.current().instruments)
-    context = nullcontext() if is_watched else with_defaults({"tirx.disable_assert": True})
-    with reported_as("TVM cannot compile the model"), target, context:
-        module = passes(module)
-        if dump:
-            dump.kernels(module, passes.calls, target, for_bundle)
-        yield module, joined(report, Report(warnings=passes.shape_warnings)), passes.calls
+    @contextmanager
+    def _lowered(self, for_bundle: bool) -> Iterator[tuple[tvm.IRModule, Report, list[KernelCall]]]:
+        """The module after our passes, inside the context in which to generate its code."""
+        module, report = self.program.folded(self.signature, self.options)
+        options = replace(self.options, fold=False)
+        passes: Any = Pipeline(options, for_bundle, self.dump.phase if self.dump else None)
+        # `Model.run` checks the inputs. Without its own checks a kernel builds in half the time.
+        # But a second context would restart the caller's instruments, which resets some.
+        is_watched = bool(PassContext.current().instruments)
+        context = nullcontext() if is_watched else with_defaults({"tirx.disable_assert": True})
+        with reported_as("TVM cannot compile the model"), self.target, context:
+            module = passes(module)
+            if self.dump:
+                self.dump.kernels(module, passes.calls, self.target, for_bundle)
+            yield module, joined(report, Report(warnings=passes.shape_warnings)), passes.calls

@@ -28,6 +28,8 @@ def _heading(name: str) -> str:
 
 
 class Dump:
+    """Collects the files in memory, and writes them all at once."""
+
     def __init__(self, folder: Path) -> None:
         check_folder("a dump", folder, ())
         self.folder = folder
@@ -40,9 +42,8 @@ class Dump:
         self, module: tvm.IRModule, calls: Sequence[KernelCall], target: Target, for_bundle: bool
     ) -> None:
         """Each kernel is generated once more by itself: in a module, its parts have no names."""
-        funcs = {
-            var.name_hint: f for var, f in module.functions_items() if isinstance(f, tir.PrimFunc)
-        }
+        named = {var.name_hint: func for var, func in module.functions_items()}
+        funcs = {name: func for name, func in named.items() if isinstance(func, tir.PrimFunc)}
         self.texts["plans.txt"] = "".join(_plans(list(funcs), calls))
         for number, (name, func) in enumerate(sorted(funcs.items())):
             stem = name if len(name) <= _LONGEST_NAME else f"{name[:_LONGEST_NAME]}-{number}"
@@ -86,9 +87,8 @@ def _plans(names: Sequence[str], calls: Sequence[KernelCall]) -> Iterator[str]:
         by_name[call.function].append(call)
     for name in filter(names.__contains__, dict.fromkeys([*by_name, *sorted(names)])):
         yield f"\n{name}\n"
-        for key, value in (
-            by_name[name][0].plan if by_name[name] else {"rule": "fallback"}
-        ).items():
+        plan = by_name[name][0].plan if by_name[name] else {"rule": "fallback"}
+        for key, value in plan.items():
             shown = f"{value:,.0f}, estimated" if key == "cycles" else value
             yield f"  {key.replace('_', ' ')}: {shown}\n"
         yield from (f"  layers: {list(call.layers)}\n" for call in by_name[name] if call.layers)
@@ -107,7 +107,5 @@ def _code(name: str, func: PrimFunc, target: Target, for_bundle: bool) -> Iterat
     yield ".cu", (source := built.imports[0].inspect_source("cuda"))
     if shutil.which("nvcc"):
         with temporary_folder() as folder:
-            yield (
-                ".ptx",
-                gpu.compiled("ptx", gpu.architecture(target), folder, source.encode()).decode(),
-            )
+            ptx = gpu.compiled("ptx", gpu.architecture(target), folder, source.encode())
+            yield ".ptx", ptx.decode()

@@ -22,3 +22,7 @@ def reported_as(what: str) -> Iterator[None]:
         detail = error.strerror if isinstance(error, OSError) and error.strerror else str(error)
         detail = textwrap.shorten(detail, 400, placeholder=" ...") or type(error).__name__
         raise Error(f"{what}: {detail}") from error
+
+
+def root_cause(error: BaseException) -> BaseException:
+    return root_cause(error.__cause__) if error.__cause__ else error

@@ -33,6 +33,10 @@ def nearest_folder(path: Path) -> Path:
     return nearest
 
 
+def _drafts_for(path: Path) -> tempfile.TemporaryDirectory[str]:
+    return tempfile.TemporaryDirectory(prefix=".tvm-passes-", dir=nearest_folder(path))
+
+
 def check_writable(path: Path, inputs: Iterable[Path] = ()) -> None:
     """Find the usual mistakes before any long work is done."""
     with reported_as(f"cannot write {path}"):
@@ -47,10 +51,7 @@ def check_writable(path: Path, inputs: Iterable[Path] = ()) -> None:
 
 @contextmanager
 def temporary_folder() -> Iterator[Path]:
-    with (
-        temporary_files(),
-        tempfile.TemporaryDirectory(prefix="tvm-passes-") as folder,
-    ):
+    with temporary_files(), tempfile.TemporaryDirectory(prefix="tvm-passes-") as folder:
         yield Path(folder)
 
 
@@ -89,7 +90,7 @@ def replacing(path: Path) -> Iterator[Path]:
                 with reported_as(f"cannot write {path}"), open(destination, "wb") as stream:
                     stream.write(draft.read_bytes())
             return
-        with tempfile.TemporaryDirectory(prefix=".tvm-passes-", dir=nearest_folder(path)) as name:
+        with _drafts_for(path) as name:
             yield (draft := Path(name, f"draft{path.suffix}"))
             move_into_place(draft, path.resolve())
 
@@ -108,12 +109,7 @@ def check_folder(what: str, folder: Path, names: Iterable[str]) -> None:
 def replacing_files(folder: Path, files: Sequence[Path]) -> None:
     """Copy `files` into `folder`: all of them, or none."""
     folder, is_new = folder.resolve(), not folder.exists()
-    with (
-        reported_as(f"cannot write {folder}"),
-        tempfile.TemporaryDirectory(
-            prefix=".tvm-passes-", dir=nearest_folder(folder / "file")
-        ) as spare,
-    ):
+    with reported_as(f"cannot write {folder}"), _drafts_for(folder / "file") as spare:
         new, old = Path(spare, "new"), Path(spare, "old")
         new.mkdir()
         for file in files:

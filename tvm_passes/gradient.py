@@ -11,7 +11,7 @@ from . import ops
 from ._tvm import keeping_errors
 from .errors import Error
 from .kernels import registry
-from .kernels.specs.array import widened
+from .kernels.specs import widened
 from .kernels.te import calls, definitions
 from .relax.lower.fallback import KERNEL
 from .relax.values import dtype, ints, is_static
@@ -46,14 +46,14 @@ def _gradient(
 ) -> list[relax.Expr]:
     (x, gamma, beta), a, op = call.args, call.attrs, relax.op
     rank = x.ty.ndim
-    channel, plane = a.channel_axis % rank, sorted(axis % rank for axis in ints(a.axes))
-    if rank < 3 or sorted([0, channel, *plane]) != list(range(rank)):
+    channel, spatial = a.channel_axis % rank, sorted(axis % rank for axis in ints(a.axes))
+    if rank < 3 or sorted([0, channel, *spatial]) != list(range(rank)):
         raise Error("instance_norm has a gradient only over all its axes but batch and channels")
 
     def permuted(value: relax.Expr, order: Sequence[int]) -> relax.Expr:
         return value if channel == 1 else builder.emit(op.permute_dims(value, list(order)))
 
-    order = [0, channel, *plane]
+    order = [0, channel, *spatial]
     x, dy = permuted(x, order), permuted(dy, order)
     scale, wide = gamma if a.scale else builder.emit(op.ones_like(gamma)), widened(dtype(x))
     if is_static(x):

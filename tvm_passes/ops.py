@@ -1,6 +1,6 @@
 """The kernels by themselves, for someone else's TE or Relax code, on either version of TVM.
 
-Each function takes and returns `te.Tensor`s laid out as `[N, C, *plane]`. What it returns is an
+Each function takes and returns `te.Tensor`s laid out as `[N, C, *spatial]`. What it returns is an
 ordinary TE compute, right under any schedule; `schedule` puts the fast kernel in its place.
 """
 
@@ -19,13 +19,21 @@ from ._tvm import PrimFunc, tir
 from .deploy import profile
 from .errors import Error
 from .kernels.backends import Backend
-from .kernels.specs.array import FLOATS, Array, widened
+from .kernels.specs import (
+    FLOATS,
+    Array,
+    Axis,
+    Copy,
+    Formula,
+    GlobalPool,
+    InstanceNorm,
+    InstanceNormGrad,
+    Source,
+    widened,
+)
 from .kernels.specs.attributes import Attributes
-from .kernels.specs.copy import Copy
-from .kernels.specs.formula import Formula, Step
-from .kernels.specs.pool import Axis, pool_spec, sliding_axes
-from .kernels.specs.reductions import GlobalPool, InstanceNorm, InstanceNormGrad
-from .kernels.specs.source import Source
+from .kernels.specs.formula import Step
+from .kernels.specs.pool import pool_spec, sliding_axes
 from .kernels.te import calls, definitions
 
 __all__ = [
@@ -87,9 +95,9 @@ def _pool(
     if unknown := sorted(given.keys() - {*_WINDOW, own}):
         raise Error(f"{name} has no attribute {unknown[0]!r}, only {', '.join(_WINDOW)} and {own}")
     attributes = Attributes(name, {**given, "kernel_shape": kernel_shape}.get)
-    plane = array.shape[2:]
-    window = attributes.window(plane, attributes.sizes("kernel_shape", len(plane), 1))
-    axes, count_pads = sliding_axes(plane, window), bool(given.get("count_include_pad"))
+    spatial = array.shape[2:]
+    window = attributes.window(spatial, attributes.sizes("kernel_shape", len(spatial), 1))
+    axes, count_pads = sliding_axes(spatial, window), bool(given.get("count_include_pad"))
     y = definitions.pool(x, kind, axes, count_pads)
     calls.record(pool_spec(array, kind, axes, count_pads), [x], [y])
     return y, axes

@@ -1,15 +1,21 @@
 """A spec for each launch plan of each CUDA kernel."""
 
-from tvm_passes.kernels.specs.array import Array
-from tvm_passes.kernels.specs.conv import Conv
-from tvm_passes.kernels.specs.copy import Copy
-from tvm_passes.kernels.specs.dense import Dense
-from tvm_passes.kernels.specs.formula import Formula, Step
-from tvm_passes.kernels.specs.number_types import NumberTypes
-from tvm_passes.kernels.specs.pool import Axis, Pool
-from tvm_passes.kernels.specs.reductions import GlobalPool, InstanceNorm, InstanceNormGrad
-from tvm_passes.kernels.specs.source import Source
-from tvm_passes.kernels.specs.window import Window
+from tvm_passes.kernels.specs import (
+    Array,
+    Axis,
+    Conv,
+    Copy,
+    Dense,
+    Formula,
+    GlobalPool,
+    InstanceNorm,
+    InstanceNormGrad,
+    NumberTypes,
+    Pool,
+    Source,
+    Window,
+)
+from tvm_passes.kernels.specs.formula import Step
 
 SPECS = {}
 _FLOAT32 = NumberTypes.exact("float32", 1)

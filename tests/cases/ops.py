@@ -12,7 +12,8 @@ from tests import strategies
 from tests.reference import interpreter, windows
 from tests.support import MACHINES, TARGET, assert_close, pretending
 from tvm_passes import ops
-from tvm_passes._tvm import HAS_RELAY, contains, tir
+from tvm_passes._tvm import HAS_RELAY, tir
+from tvm_passes._tvm.nodes import contains
 
 HOST = tvm_passes.target(TARGET)
 DEVICE = tvm.cuda() if TARGET == "cuda" else tvm.cpu()

@@ -5,7 +5,7 @@ import struct
 import tvm_passes
 from tests import reference
 from tests.support import assert_close, inputs_for
-from tvm_passes.build import build_bundle, read_program
+from tvm_passes.build import Request, read_program
 from tvm_passes.compare.net import Net
 from tvm_passes.deploy import cpu, device, toolchain
 from tvm_passes.fold.plan import Options
@@ -33,7 +33,7 @@ def every_kernel(dtype="float32", seed=0):
 
 def bundle_of(model, target="host", name="model", threads=None):
     program, target = read_program(model), tvm_passes.target(target)
-    return build_bundle(program, program.signature, target, Options(), name, threads)[0]
+    return Request(program, program.signature, target, Options()).bundle(name, threads)[0]
 
 
 def run(bundle, inputs, target="host"):

@@ -7,7 +7,8 @@ from tvm import relay
 import tvm_passes
 from tests.cases.gpu import SPECS
 from tests.relay.support import const, module_of, random
-from tvm_passes._tvm import contains, tir
+from tvm_passes._tvm import tir
+from tvm_passes._tvm.nodes import contains
 from tvm_passes.kernels.backends import Backend
 from tvm_passes.kernels.cuda.gpu import Gpu
 

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import io
+import os
+import resource
 import struct
 from collections.abc import Callable, Iterator
 
 import tvm
 from tvm.target import Target
 
+from ..errors import Error
 from . import PrimFunc, tir
 
 INCLUDE_SERIALIZED = """\
@@ -66,11 +69,7 @@ def c_functions(
     """Generate code as TVM does, but with the calling convention that `for_c` gives a function."""
     pipeline, finalize, _ = tir.get_tir_pipeline("s_tir")
     storage = [tir.transform.FP8StorageLegalize(), tir.transform.BF16StorageLegalize()]
-    skipped = [
-        "tirx.MakePackedAPI",
-        "tirx.AnnotateEntryFunc",
-        *(each.info.name for each in storage),
-    ]
+    skipped = ["tirx.MakePackedAPI", "tirx.AnnotateEntryFunc", *(p.info.name for p in storage)]
     # Outside a block, this one would give a buffer that a shuffle reads a vector for its size.
     with tvm.transform.PassContext(disabled_pass=[*skipped, "s_tir.CompactBufferAllocation"]):
         module = pipeline(tir.transform.BindTarget(target)(module))
@@ -85,3 +84,16 @@ def with_private_helpers(code: bytes) -> bytes:
     for helper in b"__extendhfsf2\0", b"__truncsfhf2\0":
         code = code.replace(helper, b"_T" + helper[2:])
     return code
+
+
+def object_code(module: tvm.runtime.Module) -> bytes:
+    """LLVM ends the process if it cannot write, so it writes to memory.
+
+    A limit on the size of files holds there too. An object is smaller than its assembly.
+    """
+    limit, _ = resource.getrlimit(resource.RLIMIT_FSIZE)
+    if limit != resource.RLIM_INFINITY and limit < len(module.inspect_source("s")):
+        raise Error(f"cannot write temporary files: their size is limited to {limit:,} bytes")
+    with open(os.memfd_create("object"), "rb") as file:
+        module.write_to_file(f"/proc/self/fd/{file.fileno()}", "o")
+        return file.read()

@@ -10,7 +10,7 @@ from tvm.relax.backend.cpu_generic import pipeline as cpu_pipeline
 from tvm.relax.backend.cuda import pipeline as cuda_pipeline
 from tvm.target import Target
 
-from . import operator
+from .nodes import operator
 
 PHASES = {"llvm": cpu_pipeline, "cuda": cuda_pipeline}
 """For each kind of target, a module with the phases of TVM's default pipeline."""
@@ -33,9 +33,9 @@ def is_builtin(name: str) -> bool:
     return name.startswith(("vm.builtin.", "runtime."))
 
 
-def fresh_outputs(main: relax.Function) -> list[bool]:
-    """For each tensor that `main`, lowered for the virtual machine, returns: whether each call
-    allocates it for that output alone. An input, a constant or a repeated output is not fresh."""
+def fresh_outputs(main: relax.Function, count: int) -> tuple[int, ...]:
+    """Which of the `count` outputs of `main`, as lowered for the virtual machine, each call
+    allocates for that output alone. An input, a constant or a repeated output is not fresh."""
     storages: dict[relax.Expr, list[relax.Var | None]] = {}
 
     def storages_of(value: relax.Expr) -> list[relax.Var | None]:
@@ -50,7 +50,8 @@ def fresh_outputs(main: relax.Function) -> list[bool]:
     for var, value in ((b.var, b.value) for block in main.body.blocks for b in block.bindings):
         storages[var] = [var] if operator(value) == "alloc_storage" else storages_of(value)
     outputs = storages_of(main.body.body)
-    return [storage is not None and outputs.count(storage) == 1 for storage in outputs]
+    fresh = (i for i, each in enumerate(outputs) if each is not None and outputs.count(each) == 1)
+    return tuple(fresh) if len(outputs) == count else ()
 
 
 def relinked(

@@ -89,13 +89,9 @@ def allocating(buffers: Sequence[Any], body: Any) -> Any:
     return body
 
 
-def shape_of(node: Any) -> Sequence[Any]:
-    return list(node.extents)
-
-
-def annotated(node: Any, marks: dict[str, Any]) -> Any:
+def annotated(node: Any, marks: Callable[[Sequence[Any]], dict[str, Any]]) -> Any:
     parts = node.buffer_var, node.dtype, node.extents, node.condition, node.body
-    return tir.Allocate(*parts, {**node.annotations, **marks})
+    return tir.Allocate(*parts, {**node.annotations, **marks(node.extents)})
 
 
 def arguments(func: Any) -> list[Any]:

@@ -72,12 +72,9 @@ def allocating(buffers: Sequence[Any], body: Any) -> Any:
     return tir.stmt_seq(*map(tir.AllocBuffer, buffers), body)
 
 
-def shape_of(node: Any) -> Sequence[Any]:
-    return list(node.buffer.shape)
-
-
-def annotated(node: Any, marks: dict[str, Any]) -> Any:
-    return tir.AllocBuffer(node.buffer, {**node.annotations, **marks})
+def annotated(node: Any, marks: Callable[[Sequence[Any]], dict[str, Any]]) -> Any:
+    """An allocation, with the annotations that `marks` gives for its shape."""
+    return tir.AllocBuffer(node.buffer, {**node.annotations, **marks(node.buffer.shape)})
 
 
 def arguments(func: Any) -> list[Any]:

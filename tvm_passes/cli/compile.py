@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from ..build import build_bundle
+from ..build import Request
 from ..deploy import bundle, library, profile, toolchain
 from ..deploy.bundle.source import identifier
 from ..dump import dumping
@@ -71,7 +71,7 @@ def compile(
     signature.require_fixed()
     with dumping(dump) as files, output.working("Compiling", "Compiled"):
         folding = Options(zero_variance=zero_variance)
-        built, report = build_bundle(program, signature, resolved, folding, name, threads, files)
+        built, report = Request(program, signature, resolved, folding, files).bundle(name, threads)
     with output.working(f"Linking with {compiler.name}", "Linked"):
         built.write(path, compiler)
     output.summarize(report)

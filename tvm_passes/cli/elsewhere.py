@@ -11,7 +11,7 @@ import numpy as np
 import typer
 from tvm.target import Target
 
-from ..build import build_bundle
+from ..build import Request
 from ..deploy import bundle, cpu, device, toolchain
 from ..deploy.bundle.written import Written
 from ..fold.plan import Options
@@ -64,7 +64,7 @@ def trial(
     signature = program.signature.with_shapes({name: x.shape for name, x in inputs.items()})
     with output.working("Compiling", "Compiled"):
         settings = Options(zero_variance=zero_variance)
-        built, _ = build_bundle(program, signature, target, settings, "model", threads)
+        built, _ = Request(program, signature, target, settings).bundle("model", threads)
     # How long an emulator takes says nothing of the board, so it is not shown.
     output.note(f"Running {place.where}")
     outputs, seconds = device.run(built, compiler, place, [*inputs.values()], timed_runs)

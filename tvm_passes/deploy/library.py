@@ -18,12 +18,19 @@ import tvm
 from tvm import relax
 from tvm.target import Target
 
-from .._tvm.codegen import serialized, with_machine_code
+from .._tvm.codegen import (
+    INCLUDE_SERIALIZED,
+    modules_in,
+    object_code,
+    serialized,
+    with_machine_code,
+)
+from .._tvm.relax import relinked
 from ..errors import Error, reported_as
 from ..files import is_stream, replacing, temporary_folder
 from ..fold.report import Report, report_from_dict
 from ..signature import Input, Signature
-from . import cpu, gpu, objects, toolchain
+from . import cpu, gpu, toolchain
 
 FORMAT = 1
 MANIFEST_FUNCTION = "tvm_passes_manifest"
@@ -77,10 +84,10 @@ def linker(target: Target) -> toolchain.Toolchain:
 
 
 class Unlinked(relax.VMExecutable):
-    """An executable that knows its target."""
+    """A built module with bytecode that has never run, and its target."""
 
-    def __init__(self, module: tvm.runtime.Module, target: Target) -> None:
-        super().__init__(module)
+    def __init__(self, module: tvm.IRModule, built: tvm.runtime.Executable, target: Target) -> None:
+        super().__init__(relinked(module, built, target))
         self.target = target
 
     def link(self, path: Path) -> None:
@@ -91,7 +98,11 @@ class Unlinked(relax.VMExecutable):
                 rest = with_machine_code(self.mod, partial(gpu.compiled, "fatbin", arch, folder))
             else:
                 rest = serialized(self.mod)
-            parts = objects.write_objects(self.mod, rest, folder)
+            codes = (object_code(part) for part in modules_in(self.mod) if part.kind == "llvm")
+            parts = {f"kernels{i}.o": code for i, code in enumerate(codes)}
+            parts["imports.s"] = INCLUDE_SERIALIZED.encode()
+            for name, content in (*parts.items(), ("imports.bin", rest)):
+                (folder / name).write_bytes(content)
             compiler.cc(folder, "-shared", "-fPIC", "-o", path.absolute(), *parts, "-lm")
 
 

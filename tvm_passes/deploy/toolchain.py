@@ -112,9 +112,7 @@ def _builds_for(command: tuple[str, ...], triple: str) -> bool:
     if not shutil.which(command[0]):
         return False
     theirs = call(f"{command[0]} failed", [*command, "-dumpmachine"]).decode(errors="replace")
-    return cpu.family(theirs) == cpu.family(triple) and cpu.is_android(theirs) == cpu.is_android(
-        triple
-    )
+    return all(trait(theirs) == trait(triple) for trait in (cpu.family, cpu.is_android))
 
 
 def _advice(triple: str) -> str:

@@ -24,7 +24,7 @@ def layout_with(axis: int, rank: int) -> str:
     return "".join("C" if i == axis % rank else "N" for i in range(rank))
 
 
-def plane_axes(layout: str) -> set[int]:
+def spatial_axes(layout: str) -> set[int]:
     return {axis for axis, (name, _) in enumerate(layout_axes(layout)) if name not in "NC"}
 
 

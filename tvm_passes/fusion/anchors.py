@@ -7,14 +7,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from ..kernels.specs.array import Array
-from ..kernels.specs.conv import Conv, needs_direct_sums
-from ..kernels.specs.dense import Dense
-from ..kernels.specs.formula import Formula
-from ..kernels.specs.number_types import NumberTypes
-from ..kernels.specs.reductions import InstanceNorm
-from ..kernels.specs.source import Source, Spread
-from ..kernels.specs.window import Window
+from ..kernels.specs import Array, Conv, Dense, Formula, InstanceNorm, NumberTypes, Source, Window
+from ..kernels.specs.conv import needs_direct_sums
+from ..kernels.specs.source import InsertZeros
 from .graph import Anchor, Node
 
 
@@ -38,7 +33,7 @@ def transposed_conv(x: Array, weights: np.ndarray, groups: int, window: Window) 
     w = np.flip(w.reshape(-1, *w.shape[2:]), tuple(range(2, weights.ndim)))
     ones, zeros = (1,) * len(kernel), (0,) * len(kernel)
     before = tuple(n - 1 - pad for n, pad in zip(window.reach(ones), window.before, strict=True))
-    source = source if window.strides == ones else source.then(Spread(window.strides))
+    source = source if window.strides == ones else source.then(InsertZeros(window.strides))
     window = Window(kernel, ones, window.dilations, before, zeros, window.output)
     types = NumberTypes.exact(x.dtype, w[0].size)
     spec = Conv(source, len(w), groups, window, epilogue, types, direct_sums=needs_direct_sums(w))
@@ -46,19 +41,18 @@ def transposed_conv(x: Array, weights: np.ndarray, groups: int, window: Window) 
 
 
 def dense(x: Array, weights: Node) -> Anchor:
-    (source, epilogue), (depth, columns), values = (
-        _unfused(x),
-        weights.array.shape,
-        weights.constant,
-    )
+    (source, epilogue), (depth, columns) = _unfused(x), weights.array.shape
+    values = weights.constant
     spec = Dense(source, columns, epilogue, NumberTypes.exact(x.dtype, depth), values is not None)
     return Anchor(spec, weights if values is None else values)
 
 
-def norm(x: Array, scale: Node | None, bias: Node | None, epsilon: float, span: int = 1) -> Anchor:
+def norm(
+    x: Array, scale: Node | None, bias: Node | None, epsilon: float, group_size: int = 1
+) -> Anchor:
     """An instance norm or, with several channels to a group, a group norm."""
     (source, epilogue), plain = _unfused(x), Array(x.shape[1:2], x.dtype)
     scale_array, bias_array = (each.array if each else plain for each in (scale, bias))
     vectors = scale or np.ones(plain.shape, x.dtype), bias or np.zeros(plain.shape, x.dtype)
-    spec = InstanceNorm(source, scale_array, bias_array, epsilon, epilogue, span)
+    spec = InstanceNorm(source, scale_array, bias_array, epsilon, epilogue, group_size)
     return Anchor(spec, vectors=vectors)

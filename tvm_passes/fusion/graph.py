@@ -9,9 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ..kernels.specs import Spec
-from ..kernels.specs.array import Array
-from ..kernels.specs.source import Remap
+from ..kernels.specs import Array, Remap, Spec
 
 Term = tuple[Any, ...]
 """An elementwise operator's name and then its arguments, each a term, a `Node` or a float."""

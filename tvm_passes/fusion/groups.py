@@ -6,11 +6,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from ..kernels.specs import Spec
-from ..kernels.specs.conv import Conv
-from ..kernels.specs.pool import Pool
-from ..kernels.specs.reductions import InstanceNorm
-from ..kernels.specs.source import Remap
+from ..kernels.specs import Conv, InstanceNorm, Pool, Remap, Spec
 from .graph import Anchor, Node
 
 _MAX_GROUP = 32
@@ -106,17 +102,11 @@ class Groups:
         the two could share a kernel."""
         layers = [f for f in self.fusions if f.anchor and not f.anchor[1].is_transposed]
         convs = {f.result: f for f in layers if isinstance(f.spec, Conv) and f.spec.groups == 1}
-        return {
-            f: convs[f.source]
-            for f in layers
-            if f.source in convs
-            and self._is_private(f.source)
-            and not f.remaps
-            and _follows(f.spec)
-        }
+        seconds = (f for f in layers if _follows(f.spec) and not f.remaps and f.source in convs)
+        return {f: convs[f.source] for f in seconds if self._is_private(f.source)}
 
 
 def _follows(spec: Spec | None) -> bool:
     if isinstance(spec, Conv):
         return 1 < spec.source.shape[1] == spec.channels == spec.groups
-    return isinstance(spec, InstanceNorm) and spec.span == 1
+    return isinstance(spec, InstanceNorm) and spec.group_size == 1

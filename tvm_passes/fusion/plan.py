@@ -15,22 +15,25 @@ import numpy as np
 
 from ..kernels.kernel import Kernel
 from ..kernels.packing import Packing
-from ..kernels.specs import Spec
-from ..kernels.specs.array import FLOATS, Array
-from ..kernels.specs.conv import Conv
-from ..kernels.specs.copy import Copy
-from ..kernels.specs.formula import Formula
+from ..kernels.specs import (
+    FLOATS,
+    Array,
+    Conv,
+    Copy,
+    Formula,
+    FusedLayers,
+    InstanceNorm,
+    Source,
+    Spec,
+)
 from ..kernels.specs.formula import Step as FormulaStep
-from ..kernels.specs.fused import Pair
-from ..kernels.specs.reductions import InstanceNorm
-from ..kernels.specs.source import Source
 from .graph import Movement, Node
 from .groups import Fusion, Groups
 
 
 class Backend(Protocol):
     def kernel(self, spec: Spec) -> Kernel: ...
-    def fused_kernel(self, spec: Pair) -> Kernel | None: ...
+    def fused_kernel(self, spec: FusedLayers) -> Kernel | None: ...
     def block(self, dtype: str) -> int: ...
 
 
@@ -52,7 +55,7 @@ class Launch:
     """A call of one of our kernels, in place of the operators of `members`."""
 
     result: Tensor
-    spec: Spec | Pair
+    spec: Spec | FusedLayers
     kernel: Kernel
     args: Sequence[Argument]
     members: Sequence[Node]
@@ -150,7 +153,7 @@ class _Planner:
         (one, before, between), (other, _, after) = self.read(first), self.read(second)
         assert isinstance(one, Conv)
         assert isinstance(other, Conv | InstanceNorm)
-        if not (kernel := self.backend.fused_kernel(spec := Pair(one, other))):
+        if not (kernel := self.backend.fused_kernel(spec := FusedLayers(one, other))):
             self.launch(first)
             return self.launch(second)
         args = [*before, *self.parameters(first, *kernel.weights[:1]), *between]

@@ -12,9 +12,7 @@ from . import cpu, cuda
 from .cpu.machine import Machine
 from .cuda.gpu import Gpu
 from .kernel import Kernel
-from .specs import Spec
-from .specs.array import widened
-from .specs.fused import Pair
+from .specs import FusedLayers, Spec, widened
 from .te import cuda as cuda_schedules
 from .te import llvm as llvm_schedules
 from .te.llvm import parallel_loops
@@ -36,7 +34,7 @@ class Backend:
         assert kernel
         return kernel
 
-    def fused_kernel(self, spec: Pair) -> Kernel | None:
+    def fused_kernel(self, spec: FusedLayers) -> Kernel | None:
         """None where two kernels are as fast."""
         return _first_kernel(spec, self.device)
 
@@ -56,7 +54,7 @@ class Backend:
 
 
 @lru_cache(maxsize=2048)
-def _first_kernel(spec: Spec | Pair, device: Machine | Gpu) -> Kernel | None:
+def _first_kernel(spec: Spec | FusedLayers, device: Machine | Gpu) -> Kernel | None:
     for rule in (cuda if isinstance(device, Gpu) else cpu).RULES[type(spec)]:
         if kernel := rule(spec, device):
             name = f"{rule.__module__.partition('kernels.')[2]}.{rule.__name__}"

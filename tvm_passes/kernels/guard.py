@@ -5,9 +5,9 @@ from __future__ import annotations
 from contextlib import nullcontext
 
 from .._tvm import PrimFunc, sealed, tir
-from .cuda.builder import ThreadCode
+from .cuda.builder import GpuBuilder
 from .cuda.gpu import Gpu
-from .specs.array import Array
+from .specs import Array
 
 REPORT = "TVMFFIErrorSetRaisedFromCStr"
 """The function of TVM's runtime that takes the message."""
@@ -20,7 +20,7 @@ def guard(dtype: str, message: str, on_gpu: bool = False) -> PrimFunc:
 
     On a GPU the check is the host's, so there the input is a number and not a tensor.
     """
-    code = ThreadCode(Gpu())
+    code = GpuBuilder(Gpu())
     if on_gpu:
         faults = code.scalar_argument("int64", "faults")
     else:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from .specs.number_types import NumberTypes
+from .specs import NumberTypes
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from .packing import Packing
-from .specs.array import Array
+from .specs import Array
 
 CPU_ONLY = "tvm_passes.cpu_only"
 """An attribute of a kernel that an importer wrote for the CPU: what the user knows it as."""

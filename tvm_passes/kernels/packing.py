@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from .specs.array import Array, Shape
+from .specs import Array, Shape
 
 
 @dataclass(frozen=True)
@@ -19,7 +19,7 @@ class Packing:
     order: Shape
     dtype: str
     prepare: Callable[[np.ndarray], np.ndarray] | None = None
-    """A step before those. Only weights that are known at compile time can have one."""
+    """Applied first. Only weights that are known at compile time can have one."""
     terms: int = 1
     """The instruction's. The last two axes, `[k, lane]`, become `[k / terms, lane * terms]`, so
     that the terms of one lane are neighbours."""

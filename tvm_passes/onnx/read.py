@@ -14,7 +14,7 @@ from onnx_ir.passes import common
 
 from .. import limits
 from ..collector import collector_paused
-from ..errors import Error, reported_as
+from ..errors import Error, reported_as, root_cause
 from ..signature import Input, Signature
 from .tensors import load_tensors, locations, refuse_lfs_pointer
 
@@ -74,10 +74,7 @@ def _deserialized(proto: onnx.ModelProto) -> ir.Model:
     try:
         model = ir.from_proto(proto)
     except ir.serde.SerdeError as error:
-        cause: BaseException = error
-        while cause.__cause__:
-            cause = cause.__cause__
-        raise ValueError(cause) from error
+        raise ValueError(root_cause(error)) from error
     finally:
         log.disabled = was_disabled
     # An input that is also an output got the output's declared type, often none: restore its own.

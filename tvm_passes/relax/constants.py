@@ -9,8 +9,9 @@ import numpy as np
 import tvm
 from tvm import relax
 
-from .._tvm import operator
-from .values import RESHAPES, ints, static_shape
+from .._tvm.nodes import operator
+from .op_names import RESHAPES
+from .values import ints, static_shape
 
 Known = Callable[[relax.Expr], np.ndarray | None]
 

@@ -11,7 +11,7 @@ import numpy as np
 import tvm
 from tvm import relax
 
-from .._tvm import operator
+from .._tvm.nodes import operator
 from . import constants
 from .values import dtype
 

@@ -8,23 +8,15 @@ from dataclasses import dataclass
 import tvm
 from tvm import relax
 
-from .._tvm import operator
+from .._tvm.nodes import operator
 from ..fold import graph as facts
 from ..fold.graph import Node, Value
 from ..fold.statistics import Statistics
-from ..fold.weights import Weights, layout_with, norm_weights, plane_axes
+from ..fold.weights import Weights, layout_with, norm_weights, spatial_axes
 from .canonical.imported import legalized_pad
 from .graph import Call, Graph, has_effects
-from .values import (
-    ADAPTIVE_POOLS,
-    AVERAGE_POOLS,
-    CONVS,
-    MAX_POOLS,
-    RESHAPES,
-    TRANSPOSED_CONVS,
-    dtype,
-    ints,
-)
+from .op_names import ADAPTIVE_POOLS, AVERAGE_POOLS, CONVS, MAX_POOLS, RESHAPES, TRANSPOSED_CONVS
+from .values import dtype, ints
 
 _WIDENINGS = {("float16", "float32"), ("bfloat16", "float32"), ("float32", "float64")}
 
@@ -54,14 +46,11 @@ class Lifted:
 
     def _output(self, expr: relax.Expr) -> None:
         value = self.graph.values.get(expr, expr)
+        is_alias = isinstance(value, relax.Var) and value is not expr
         if isinstance(value, relax.Tuple):
             for field in value.fields:
                 self._output(field)
-        elif (
-            isinstance(value, relax.Var)
-            and isinstance(value.ty, tvm.ir.TupleType)
-            and value is not expr
-        ):
+        elif is_alias and isinstance(value.ty, tvm.ir.TupleType):
             self._output(value)
         else:
             self.facts.outputs.append(self.node(expr))
@@ -202,7 +191,7 @@ def _pool(lifted: Lifted, var: relax.Var, call: Call, value: Value) -> Node | No
     if a.layout != a.out_layout:
         return None
     padded = call.name in AVERAGE_POOLS and bool(a.count_include_pad) and any(ints(a.padding))
-    return facts.pool(value, lifted.node(call.args[0]), plane_axes(a.layout), is_max, padded)
+    return facts.pool(value, lifted.node(call.args[0]), spatial_axes(a.layout), is_max, padded)
 
 
 def _reduction(lifted: Lifted, var: relax.Var, call: Call, value: Value) -> Node | None:
@@ -216,7 +205,7 @@ def _resize(lifted: Lifted, var: relax.Var, call: Call, value: Value) -> Node | 
     a, source = call.attrs, lifted.node(call.args[0])
     if value.dtype != source.value.dtype:
         return None
-    return facts.resize(value, source, plane_axes(a.layout), a.coordinate_transformation_mode)
+    return facts.resize(value, source, spatial_axes(a.layout), a.coordinate_transformation_mode)
 
 
 def _pad(lifted: Lifted, var: relax.Var, call: Call, value: Value) -> Node | None:

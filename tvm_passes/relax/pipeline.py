@@ -9,7 +9,8 @@ import tvm
 from tvm import relax
 from tvm.target import Target
 
-from .._tvm import Call, contains, keeping_errors, operator
+from .._tvm import keeping_errors
+from .._tvm.nodes import Call, contains, operator
 from .._tvm.relax import PHASES, register_pipeline
 from ..errors import Error
 from ..fold.plan import Options
@@ -31,7 +32,8 @@ from .lower.host import share_with_host
 from .lower.memory import plan_memory
 from .lower.target_workarounds import work_around_faults
 from .lower.wide_sums import widen_sums
-from .values import AVERAGE_POOLS, CONVS, MAX_POOLS, TRANSPOSED_CONVS, static_shape
+from .op_names import AVERAGE_POOLS, CONVS, MAX_POOLS, TRANSPOSED_CONVS
+from .values import static_shape
 
 NAME = "tvm_passes"
 Phases = dict[str, list[tvm.transform.Pass]]

@@ -1,4 +1,4 @@
-"""Questions about one Relax value, and the names of the operators that come in families."""
+"""Questions about one Relax value."""
 
 from __future__ import annotations
 
@@ -8,18 +8,10 @@ from typing import Any
 import tvm
 from tvm import relax
 
-from ..kernels.specs.array import FLOATS
+from ..kernels.specs import FLOATS
 from ..sizes import size_in_bytes
 
-CONVS = ("conv1d", "conv2d", "conv3d")
-TRANSPOSED_CONVS = tuple(f"{conv}_transpose" for conv in CONVS)
-MAX_POOLS = ("max_pool1d", "max_pool2d", "max_pool3d")
-AVERAGE_POOLS = ("avg_pool1d", "avg_pool2d", "avg_pool3d")
-ADAPTIVE_POOLS = tuple(f"adaptive_{pool}" for pool in AVERAGE_POOLS)
 NARROW_FLOATS = ("float16", "bfloat16")
-RESHAPES = ("reshape", "expand_dims", "squeeze", "flatten", "batch_flatten")
-PAD_MODES = {"constant": "constant", "reflect": "reflect", "edge": "replicate", "wrap": "circular"}
-"""Relax's name for each mode of ONNX, whose names the kernels use."""
 
 
 def static_shape(ty: Any) -> tuple[int, ...] | None:
@@ -48,14 +40,14 @@ def ints(values: Iterable[Any]) -> tuple[int, ...]:
     return tuple(int(value) for value in values)
 
 
-def is_plane(axes: Iterable[Any] | None, x: relax.Expr) -> bool:
+def are_spatial(axes: Iterable[Any] | None, x: relax.Expr) -> bool:
     """Whether `axes` are all those of `x` after the batch and the channels."""
     rank = x.ty.ndim
     return rank > 2 and sorted(axis % rank for axis in ints(axes or ())) == list(range(2, rank))
 
 
-def plane_letters(rank: int) -> str:
-    """How Relax layouts name the axes of a plane."""
+def spatial_letters(rank: int) -> str:
+    """How Relax layouts name the spatial axes."""
     return "DHW"[-rank:]
 
 

@@ -33,15 +33,11 @@ def claim_norms(module: tvm.IRModule, backend: Backend) -> tvm.IRModule:
     """Before `SimplifyInference`, which would take them apart. `claim_all` plans them later."""
 
     def write(call: relay.Call, anchor: Anchor, current: Current) -> Expr:
-        vectors = (
-            current(x.origin) if isinstance(x, Node) else to_relay(x) for x in anchor.vectors
-        )
-        return operators.call(anchor.spec, [current(call.args[0]), *vectors], call.span, False)
+        given = (current(x.origin) if isinstance(x, Node) else to_relay(x) for x in anchor.vectors)
+        return operators.call(anchor.spec, [current(call.args[0]), *given], call.span, False)
 
     def rewrite(graph: Graph) -> relay.Function | None:
-        norms = (
-            x for x in graph.inputs if operator(x) == "instance_norm" and not graph.is_fixed(x)
-        )
+        norms = (x for x in graph.inputs if operator(x) == "instance_norm")
         reader = Reader(graph, backend)
         new = {x: partial(write, x, anchor) for x in norms if (anchor := reader.norm(x))}
         return rewritten(graph.function, new) if new else None
@@ -91,18 +87,14 @@ def _launch(graph: Graph, launch: Launch, current: Current) -> Expr:
         return relay.reshape(current(expr), own.stored_shape)
 
     array, own = launch.result.array, launch.result.node.array
-    y = operators.call(
-        launch.spec, [*map(argument, launch.args)], launch.members[0].origin.span, True
-    )
+    args, span = [*map(argument, launch.args)], launch.members[0].origin.span
+    y = operators.call(launch.spec, args, span, final=True)
     return y if array == own else _transformed(y, layout_of(array), layout_of(own))
 
 
 def _transformed(x: Expr, have: str, want: str) -> Expr:
-    is_undone = operator(x) == "layout_transform" and (x.attrs.src_layout, x.attrs.dst_layout) == (
-        want,
-        have,
-    )
-    return x.args[0] if is_undone else relay.layout_transform(x, have, want)
+    made_by = (x.attrs.src_layout, x.attrs.dst_layout) if operator(x) == "layout_transform" else ()
+    return x.args[0] if made_by == (want, have) else relay.layout_transform(x, have, want)
 
 
 def _copy(call: relay.Call, current: Current) -> Expr:

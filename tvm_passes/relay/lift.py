@@ -13,7 +13,7 @@ from ..fold import graph as facts
 from ..fold.affine import along
 from ..fold.graph import Node, Value
 from ..fold.statistics import Statistics
-from ..fold.weights import Weights, layout_axes, layout_with, norm_weights, plane_axes
+from ..fold.weights import Weights, layout_axes, layout_with, norm_weights, spatial_axes
 from .graph import Expr, Graph, dtype, ints, operator, sizes
 
 CONVS = ("conv1d", "conv2d", "conv3d", "conv1d_transpose", "conv2d_transpose", "conv3d_transpose")
@@ -100,11 +100,8 @@ def _conv(lifted: Lifted, call: relay.Call, value: Value) -> Node | None:
         return None
     is_transposed = grouped_inputs = operator(call).endswith("transpose")
     if (kernel := lifted.graph.constant(call.args[1])) is not None:
-        order, data, out = (
-            str(a.kernel_layout),
-            str(a.data_layout),
-            str(a.out_layout or a.data_layout),
-        )
+        order, data = str(a.kernel_layout), str(a.data_layout)
+        out = str(a.out_layout or data)
         channels = _count(out, value.shape or (), "C")
         if not is_transposed and _count(order, kernel.shape, "O") != channels:
             # A depthwise kernel may have its groups along "O" and its multiplier along "I".
@@ -151,7 +148,7 @@ def _pool(lifted: Lifted, call: relay.Call, value: Value) -> Node | None:
         return None
     padded = kind.startswith("avg") and bool(a.count_include_pad) and any(ints(a.padding))
     x = lifted.node(call.args[0])
-    return facts.pool(value, x, plane_axes(str(a.layout)), "max" in kind, padded)
+    return facts.pool(value, x, spatial_axes(str(a.layout)), "max" in kind, padded)
 
 
 def _reduction(lifted: Lifted, call: relay.Call, value: Value) -> Node | None:
@@ -166,7 +163,7 @@ def _resize(lifted: Lifted, call: relay.Call, value: Value) -> Node | None:
     if value.dtype != x.value.dtype:
         return None
     coordinates = getattr(a, "coordinate_transformation_mode", "")
-    return facts.resize(value, x, plane_axes(str(a.layout)), coordinates)
+    return facts.resize(value, x, spatial_axes(str(a.layout)), coordinates)
 
 
 def _pad(lifted: Lifted, call: relay.Call, value: Value) -> Node | None:

@@ -11,17 +11,15 @@ from tvm import relay
 from ..fusion import anchors
 from ..fusion.graph import Anchor, Node, Term, elementwise
 from ..kernels.backends import Backend
-from ..kernels.specs.array import FLOATS, Array, Shape
+from ..kernels.specs import FLOATS, Array, InstanceNorm, Shape, Window
 from ..kernels.specs.pool import adaptive_axes, pool_spec, sliding_axes
-from ..kernels.specs.reductions import InstanceNorm
-from ..kernels.specs.window import Window
 from ..kernels.tir.formulas import OPERATORS
 from ..sizes import power_of_two
 from . import operators
 from .graph import Expr, Graph, dtype, ints, operator, sizes
 from .lift import POOLS
 
-_LAYOUT = re.compile(r"N(?:C(?P<plane>D?H?W)(?:(?P<block>\d+)c)?|(?P<last>D?H?W)C)")
+_LAYOUT = re.compile(r"N(?:C(?P<spatial>D?H?W)(?:(?P<block>\d+)c)?|(?P<last>D?H?W)C)")
 _SPELLED: dict[str, Callable[..., Term]] = {
     "cast": lambda _, x: ("cast", x),
     "clip": lambda a, x: ("at_most", ("at_least", x, float(a.a_min)), float(a.a_max)),
@@ -88,12 +86,8 @@ class Reader:
         node = self._inputs.setdefault((expr, array), Node(expr, array))
         if operator(expr) == "layout_transform" and array.is_plain:
             source, a = self._array(expr.args[0], str(expr.attrs.src_layout)), expr.attrs
-            if (
-                source
-                and not source.last
-                and (source.shape, a.dst_layout) == (array.shape, layout_of(array))
-            ):
-                node.copy_of = source
+            if source and not source.last and a.dst_layout == layout_of(array):
+                node.copy_of = source if source.shape == array.shape else None
         return node
 
     def _array(self, expr: Expr, layout: str) -> Array | None:
@@ -119,14 +113,14 @@ class Reader:
         source, result = (self._array(y, str(a.layout)) for y in (x, call))
         if not source or not result or str(a.out_layout) not in ("", str(a.layout)):
             return None
-        plane, output = source.shape[2:], result.shape[2:]
+        spatial, output = source.shape[2:], result.shape[2:]
         if hasattr(a, "pool_size"):
-            rank, pads = len(plane), ints(a.padding)
+            rank, pads = len(spatial), ints(a.padding)
             pads = pads * (2 * rank // len(pads))
             geometry = ints(a.pool_size), ints(a.strides), ints(a.dilation)
-            axes = sliding_axes(plane, Window(*geometry, pads[:rank], pads[rank:], output))
+            axes = sliding_axes(spatial, Window(*geometry, pads[:rank], pads[rank:], output))
         else:
-            axes = adaptive_axes(plane, output)
+            axes = adaptive_axes(spatial, output)
         # Relay gives a window that is all padding a value of its own.
         if not all(axis.always_meets for axis in axes):
             return None
@@ -136,24 +130,22 @@ class Reader:
     def norm(self, call: relay.Call) -> Anchor | None:
         """For Relay's own `instance_norm`."""
         (x, *given), a = call.args, call.attrs
-        if not all(map(_is_static, call.args)) or (rank := len(stored_shape(x))) < 3:
+        if self.graph.is_fixed(call) or not all(map(_is_static, call.args)):
             return None
-        if (axis := a.axis % rank) not in (1, rank - 1):
+        if (rank := len(stored_shape(x))) < 3 or (axis := a.axis % rank) not in (1, rank - 1):
             return None
         source = Array(stored_shape(x), dtype(x)) if axis == 1 else self._channels_last(x)
         scale, bias = (Node(vector, Array(stored_shape(vector), dtype(vector))) for vector in given)
-        return anchors.norm(
-            source, scale if a.scale else None, bias if a.center else None, float(a.epsilon)
-        )
+        vectors = scale if a.scale else None, bias if a.center else None
+        return anchors.norm(source, *vectors, float(a.epsilon))
 
     def _claimed_norm(self, call: relay.Call) -> Node | None:
         """One that has yet to get its layout and its epilogue."""
         spec = operators.spec_of(call)
         if not isinstance(spec, InstanceNorm) or call.attrs["final"]:
             return None
-        x, *vectors = map(
-            self._node, call.args[0].fields, (spec.source.array, spec.scale, spec.bias)
-        )
+        arrays = spec.source.array, spec.scale, spec.bias
+        x, *vectors = map(self._node, call.args[0].fields, arrays)
         return Node(call, x.array, [x], Anchor(spec, vectors=vectors))
 
     def _elementwise(self, call: relay.Call) -> Node | None:

@@ -13,7 +13,7 @@ from tvm import relax
 from ..arena import ALIGNMENT
 from ..deploy.library import Manifest
 from ..errors import Error
-from ..kernels.specs.array import FLOATS
+from ..kernels.specs import FLOATS
 
 _WORTH_SHARING = 64 << 10
 """Bytes. Copying a smaller array costs no more than sharing it."""

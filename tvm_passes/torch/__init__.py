@@ -20,7 +20,7 @@ import torch
 from onnxscript import opset20
 from torch.export.graph_signature import ConstantArgument, InputKind
 
-from ..errors import Error, reported_as
+from ..errors import Error, reported_as, root_cause
 from . import arithmetic, indexing, integers, layers, ordering, reductions  # noqa: F401
 from .rules import CUMPROD_OPSET, OPSET, aten, decompositions
 
@@ -80,9 +80,7 @@ def _first_cause() -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        cause: BaseException = error
-        while cause.__cause__:
-            cause = cause.__cause__
+        cause = root_cause(error)
         raise ValueError(str(cause).strip().partition("\n")[0] or type(cause).__name__) from error
 
 

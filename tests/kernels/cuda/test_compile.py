@@ -11,7 +11,7 @@ import tvm_passes
 from tests.cases.gpu import SPECS
 from tests.deploy.support import ELF_MACHINES, elf_machine, every_kernel
 from tests.support import inputs_for
-from tvm_passes._tvm import lower_blocks
+from tvm_passes._tvm.schedule import lower_blocks
 from tvm_passes.compare.net import Net
 from tvm_passes.kernels.backends import Backend
 from tvm_passes.kernels.cuda.gpu import Gpu

@@ -11,13 +11,12 @@ import tvm
 from tvm.target import Target
 
 from ... import arena
-from ..._tvm.codegen import with_private_helpers
+from ..._tvm.codegen import object_code, with_private_helpers
 from ...errors import Error
 from ...files import check_folder, replacing_files, temporary_files
 from ...kernels.cpu.machine import Machine
 from ...signature import Signature
 from .. import cpu
-from ..objects import object_code
 from ..toolchain import Toolchain
 from . import source
 from .stages import Stage, generate
@@ -100,10 +99,8 @@ class Bundle:
     def put_example(self, folder: Path, toolchain: Toolchain, has_glibc: bool) -> None:
         """The program, which needs no library there: a gcc's own glibc may be too new."""
         parts = f"{self.name}_example.c", "run.o", "stages.o", *_LIBRARIES
-        flags, static = (
-            ("-O2", "-s", "-o", folder / "example"),
-            not (toolchain.is_zig and has_glibc),
-        )
+        flags = "-O2", "-s", "-o", folder / "example"
+        static = not (toolchain.is_zig and has_glibc)
         toolchain.cc(self._compiled(toolchain), *flags, *parts, static=static)
 
     def _compiled(self, toolchain: Toolchain) -> Path:

@@ -1,7 +1,7 @@
 """Kernels as plain C functions that allocate nothing and start no thread.
 
 A kernel is cut into stages: each of its outermost parallel loops, and what lies between them. The
-caller deals out a stage's tasks and passes in its large buffers, which get lifetimes of their own.
+caller splits a stage's tasks and passes in its large buffers, which get lifetimes of their own.
 """
 
 from __future__ import annotations
@@ -15,8 +15,10 @@ import tvm
 from tvm import tirx as tir
 from tvm.target import Target
 
-from ..._tvm import ON_STACK, PrimFunc, lower_blocks, map_nodes, nodes_of, operator
+from ..._tvm import PrimFunc
 from ..._tvm.codegen import c_functions
+from ..._tvm.nodes import ON_STACK, map_nodes, nodes_of, operator
+from ..._tvm.schedule import lower_blocks
 from ...errors import Error
 from ...kernels.guard import REPORT
 from ...sizes import size_in_bytes
@@ -122,10 +124,9 @@ def _callable_from_c(func: PrimFunc) -> PrimFunc:
 
     def silent(statement: Any) -> Any:
         """A guard only returns -1 here: there is no runtime to take its message."""
-        is_report = operator(statement.value) == "call_extern"
-        return (
-            tir.Evaluate(0) if is_report and statement.value.args[0].value == REPORT else statement
-        )
+        call = statement.value
+        is_report = operator(call) == "call_extern" and call.args[0].value == REPORT
+        return tir.Evaluate(0) if is_report else statement
 
     pointers = [tvm.ir.Var(b.name, b.data.ty) for b in func.params]
     views = [tir.DeclBuffer(b, data=p) for b, p in zip(func.params, pointers, strict=True)]

@@ -11,11 +11,12 @@ import tvm
 from tvm import relax
 from tvm import tirx as tir
 
-from ..._tvm import calls_runtime, operator
+from ..._tvm.nodes import calls_runtime, operator
 from ...arena import ALIGNMENT, Block
 from ...errors import Error
 from ...kernels.cpu.conv.transforms import TRANSFORMED
 from ...signature import Signature
+from ...sizes import size_in_bytes
 from .stages import Stage, size_of, split
 from .weights import Constant, Weights
 
@@ -104,7 +105,7 @@ class Steps:
         if isinstance(ty, tvm.ir.TupleType):
             return tuple(map(self._allocate, ty.fields))
         shape = self._shape(ty)
-        return _Tensor(Block(size_of(ty.shape.values, ty.dtype)), str(ty.dtype), shape)
+        return _Tensor(Block(size_in_bytes(shape, ty.dtype)), str(ty.dtype), shape)
 
     def _shape(self, ty: Any) -> tuple[int, ...]:
         is_listed = isinstance(ty, relax.TensorType) and isinstance(ty.shape, relax.ShapeExpr)
@@ -141,7 +142,7 @@ class Steps:
         if operator(expr) == "view" and isinstance(offset := expr.args[3], tir.IntImm):
             shape, whole = self._shape(expr.ty), self._value(expr.args[0]).data
             if isinstance(whole, Block) and int(offset) % ALIGNMENT == 0:
-                view = View(whole, int(offset), size_of(expr.ty.shape.values, expr.ty.dtype))
+                view = View(whole, int(offset), size_in_bytes(shape, expr.ty.dtype))
                 return _Tensor(view, str(expr.ty.dtype), shape)
         if not isinstance(expr, relax.Call):
             raise _unsupported(f"a {type(expr).__name__}, which only TVM's runtime has")

@@ -1,4 +1,4 @@
-"""Code for a CPU: threads, and moving values between the lanes of vectors."""
+"""The loop builder for a CPU: prefetches, threads, and shuffles."""
 
 from __future__ import annotations
 
@@ -6,12 +6,13 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
-from ..._tvm import Expr, dtype_of, index, on_stack, prefetch, sealed, tir
+from ..._tvm import Expr, dtype_of, index, prefetch, sealed, tir
+from ..._tvm.nodes import on_stack
 from ...sizes import ceil_div, power_of_two
 from ..kernel import Kernel
 from ..packing import Packing
-from ..specs.array import Array
-from ..tir.builder import Code, Memory, Vector
+from ..specs import Array
+from ..tir.builder import Builder, Memory, Vector
 from ..tir.divisions import with_safe_divisions
 from ..tir.indexing import Point, ravel, unravel
 from ..tir.lets import without_lets
@@ -21,16 +22,16 @@ from .tasks import PARALLEL_WORK
 LINE = 64
 """Bytes of a cache line."""
 _TASKS_PER_CORE = 16
-"""Enough for an uneven deal not to matter."""
+"""So many that an uneven split among the cores costs little."""
 _AHEAD_BYTES = 8 << 10
-"""A quarter of the smallest L1 cache, and more than arrives in the time of a miss."""
+"""How far to prefetch: a quarter of the smallest L1, and more than arrives during a miss."""
 
 Place = tuple[Vector, int]
 """A vector, and a lane of it."""
-Cells = tuple[int, ...]
+Elements = tuple[int, ...]
 
 
-def halves(window: Cells) -> tuple[Cells, Cells]:
+def halves(window: Elements) -> tuple[Elements, Elements]:
     """A head whose length is a power of two, and the rest."""
     cut = power_of_two(len(window) - 1)
     return window[:cut], window[cut:]
@@ -42,7 +43,7 @@ def whole(vector: Vector) -> Expr:
     return vector.buffer[tir.Ramp(index(vector.start), index(1), vector.lanes)]
 
 
-class VectorCode(Code):
+class CpuBuilder(Builder):
     def __init__(self, machine: Machine) -> None:
         super().__init__()
         self.machine = machine
@@ -50,9 +51,8 @@ class VectorCode(Code):
 
     def kernel(self, name: str, output: Array, *weights: Packing, **plan: object) -> Kernel:
         func = without_lets(with_safe_divisions(on_stack(self.function())))
-        return Kernel(
-            name, sealed(func), output, weights, plan | {"tasks": ", then ".join(self._grids)}
-        )
+        plan["tasks"] = ", then ".join(self._grids)
+        return Kernel(name, sealed(func), output, weights, plan)
 
     @contextmanager
     def grid(self, extents: Sequence[int], work: int) -> Iterator[tuple[Expr, ...]]:
@@ -67,25 +67,22 @@ class VectorCode(Code):
             yield (*unravel(task, extents[:shared]), *inner)
 
     def is_large(self, memory: Memory) -> bool:
-        """Whether the kernel before this one will not have left it in the core's cache."""
+        """Whether `memory` is too large to be still in the core's cache from the last kernel."""
         return memory.array.bytes > self.machine.l2_bytes // 2
 
     def fetch_ahead(self, memories: Sequence[Memory], point: Point, to_write: bool = False) -> None:
-        """For arrays that a loop runs through. A core's own prefetch stops at the end of a page."""
+        """Prefetch past `point`, as a loop streams. The core's own prefetcher stops at a page."""
         large = list(filter(self.is_large, memories))
         for memory in large:
             array, ahead = memory.array, _AHEAD_BYTES // (len(large) + to_write)
             position = ravel(point.index(array, broadcast=True), array.stored_shape)
             self.emit(prefetch(memory.at(position + ahead // array.itemsize), to_write))
 
-    def fetch(self, memory: Memory, offset: Expr) -> None:
-        """Into L2, where it displaces nothing that the loop at hand needs."""
-        self.emit(prefetch(memory.at(offset), False, level=2))
-
     def fetch_all(self, memory: Memory, start: Expr, size: int) -> None:
+        """Prefetch into L2, where it displaces nothing that the loop at hand needs."""
         line = LINE // memory.array.itemsize
         with self.unrolled(ceil_div(size, line)) as i:
-            self.fetch(memory, start + i * line)
+            self.emit(prefetch(memory.at(start + i * line), False, level=2))
 
     def constants(self, values: Sequence[float], dtype: str) -> Vector:
         each = {value: self.filled(len(values), value, dtype) for value in dict.fromkeys(values)}
@@ -118,7 +115,7 @@ class VectorCode(Code):
 
     def reduced(
         self,
-        batches: Sequence[Sequence[Cells]],
+        batches: Sequence[Sequence[Elements]],
         places: Mapping[int, Place],
         combine: Callable[[Expr, Expr], Expr],
         identity: float,
@@ -130,17 +127,17 @@ class VectorCode(Code):
         once, in vectors of at most `lanes`.
         """
         dtype = dtype_of(next(iter(places.values()))[0][0])
-        known: dict[Cells, Place] = {(cell,): place for cell, place in places.items()}
+        known: dict[Elements, Place] = {(element,): place for element, place in places.items()}
 
-        def gather(windows: Sequence[Cells]) -> Vector:
+        def gather(windows: Sequence[Elements]) -> Vector:
             return self.gathered([known.get(window) for window in windows], identity, dtype)
 
-        def compute(windows: Sequence[Cells]) -> Vector:
+        def compute(windows: Sequence[Elements]) -> Vector:
             if len(windows[0]) == 1:
                 return gather(windows)
             return self.map(combine, *map(gather, zip(*map(halves, windows), strict=True)))
 
-        parts: dict[int, set[Cells]] = {}
+        parts: dict[int, set[Elements]] = {}
         work = [window for batch in batches for window in batch]
         while work:
             for part in halves(work.pop()):

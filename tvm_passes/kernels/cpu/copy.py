@@ -8,19 +8,18 @@ from collections.abc import Sequence
 from ..._tvm import Expr
 from ...sizes import ceil_div
 from ..kernel import Kernel
-from ..specs.array import widened
-from ..specs.copy import Copy
+from ..specs import Copy, widened
 from ..tir.builder import Vector
 from ..tir.formulas import read_source
 from ..tir.indexing import Lane, Point, tile_start
-from .builder import VectorCode
+from .builder import CpuBuilder
 from .machine import Machine
 from .tasks import TASK_ROW
 
 
 def kernel(spec: Copy, machine: Machine) -> Kernel:
     """Lanes are vectorised here. Plain rows are left to LLVM, which handles their ragged ends."""
-    code, source, output = VectorCode(machine), spec.source, spec.output
+    code, source, output = CpuBuilder(machine), spec.source, spec.output
     operands = code.arguments(source.formula.operands, "x")
     result = code.argument(output, "output")
     *outer, width = output.stored_shape[: len(output.shape)] or (1,)
@@ -37,13 +36,13 @@ def kernel(spec: Copy, machine: Machine) -> Kernel:
 
 def by_squares(spec: Copy, machine: Machine) -> Kernel | None:
     """Between the plain layout and a blocked one: squares of pixels by channels, transposed."""
-    source, output, plane = spec.source, spec.output, spec.source.shape[2:]
-    side, pixels = max(source.block, output.block), math.prod(plane)
+    source, output, spatial = spec.source, spec.output, spec.source.shape[2:]
+    side, pixels = max(source.block, output.block), math.prod(spatial)
     if not source.only_reads or source.array.last or min(source.block, output.block) > 1:
         return None
     if not 1 < side <= pixels:
         return None
-    code, (images, channels) = VectorCode(machine), output.shape[:2]
+    code, (images, channels) = CpuBuilder(machine), output.shape[:2]
     x, result = code.argument(source.array, "x"), code.argument(output, "output")
     squares = (images, ceil_div(channels, side), ceil_div(pixels, side))
     with code.grid(squares, math.prod(squares) * side * 2) as (image, block, square):
@@ -51,7 +50,7 @@ def by_squares(spec: Copy, machine: Machine) -> Kernel | None:
 
         def point(is_blocked: bool, vector: int, lane: Expr) -> Point:
             channel, pixel = (lane, vector) if is_blocked else (vector, lane)
-            return Point((image, Lane(block, channel, side), first + pixel), plane)
+            return Point((image, Lane(block, channel, side), first + pixel), spatial)
 
         rows = code.vectors(
             side, lambda v: [x.read(point(source.block > 1, i, v)) for i in range(side)]
@@ -63,7 +62,7 @@ def by_squares(spec: Copy, machine: Machine) -> Kernel | None:
     return code.kernel(spec.name, output)
 
 
-def _transposed(code: VectorCode, rows: Sequence[Vector], dtype: str) -> Sequence[Vector]:
+def _transposed(code: CpuBuilder, rows: Sequence[Vector], dtype: str) -> Sequence[Vector]:
     """Each round swaps one bit between the number of a vector and that of a lane."""
     side = len(rows)
     for bit in (1 << n for n in range(side.bit_length() - 1)):

@@ -11,11 +11,10 @@ from ..._tvm import Expr
 from ...sizes import ceil_div, power_of_two
 from ..kernel import Kernel
 from ..packing import Packing
-from ..specs.array import Array
-from ..specs.dense import Dense
+from ..specs import Array, Dense
 from ..tir.formulas import Output, read_source
 from ..tir.indexing import Point, tile_start, unravel
-from .builder import VectorCode
+from .builder import CpuBuilder
 from .machine import Machine
 from .microkernel import Tile, accumulate
 
@@ -50,7 +49,7 @@ def kernel(dense: Dense, machine: Machine) -> Kernel:
     packing = _packing(dense, tile) if dense.constant_weights else None
     layout = packing.array if packing else Array((dense.depth, dense.columns), source.dtype)
 
-    code = VectorCode(machine)
+    code = CpuBuilder(machine)
     operands = code.arguments(source.formula.operands, "x")
     weights = code.argument(layout, "weights")
     result = Output(code, dense.epilogue, Array(dense.shape, dense.epilogue.dtype))
@@ -74,6 +73,5 @@ def kernel(dense: Dense, machine: Machine) -> Kernel:
             with sums.rows(dense.epilogue) as i, code.lanes(lanes) as lane:
                 point = Point((*unravel(row + i, dense.shape[:-1]), column + j * lanes + lane))
                 result.write(point, sums(i, j, lane))
-    return code.kernel(
-        "dense", result.array, *filter(None, [packing]), tile=tile, cycles=cycles(tile)
-    )
+    packings = [packing] if packing else []
+    return code.kernel("dense", result.array, *packings, tile=tile, cycles=cycles(tile))

@@ -15,7 +15,7 @@ from tvm.target import Target, codegen
 
 from ...sizes import itemsize
 from ..instruction import Instruction, fastest
-from ..specs.number_types import NumberTypes
+from ..specs import NumberTypes
 from .instructions import AARCH64, RISCV, X86
 
 L3_BYTES_PER_CYCLE = 24
@@ -57,9 +57,8 @@ class Machine:
 
     def register_tiles(self) -> Iterator[tuple[int, int]]:
         """Each (rows, vectors) of sums that leaves registers for the weights and the scalars."""
-        for vectors, rows in product(
-            range(1, 9), range(1, min(self.registers, _STACK_BYTES // self.vector_bytes))
-        ):
+        most_rows = min(self.registers, _STACK_BYTES // self.vector_bytes)
+        for vectors, rows in product(range(1, 9), range(1, most_rows)):
             free = self.registers - (rows + 1) * vectors
             if not self.fused:
                 fits = free >= rows * vectors
@@ -81,11 +80,8 @@ class Machine:
         l2_bytes = int(notes(target).get("l2_kb", 0)) << 10 or l2_bytes
         winograd = notes(target).get("winograd") != "False"
         unit = _vector_unit(features)
-        rows = tuple(
-            row
-            for row in unit.instructions
-            if row.feature in features and row.lanes == unit.lanes(row.summed)
-        )
+        present = (row for row in unit.instructions if row.feature in features)
+        rows = tuple(row for row in present if row.lanes == unit.lanes(row.summed))
         return replace(unit, cores=cores, l2_bytes=l2_bytes, winograd=winograd, instructions=rows)
 
 

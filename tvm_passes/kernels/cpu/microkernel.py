@@ -12,22 +12,22 @@ from itertools import product
 from ..._tvm import Expr, dtype_of, tir
 from ...sizes import ceil_div, itemsize
 from ..instruction import Instruction
-from ..specs.formula import Formula
+from ..specs import Formula
 from ..tir.builder import Memory, Vector
 from ..tir.indexing import ravel
-from .builder import LINE, VectorCode, whole
+from .builder import LINE, CpuBuilder, whole
 from .machine import Machine
 
 _BURST = 8
 """Vectors of a stream that are fetched at a time. More would stall the loads."""
 _MOST_HIDDEN = 1 << 24
-"""float32 holds every whole number up to it."""
+"""The largest number that `hidden` takes: it passes through float32."""
 _L1_BYTES = 24 << 10
 _L2_BYTES_PER_CYCLE = 24
 _CACHED_BYTES = 64 << 10
 """Smaller weights are not worth fetching ahead."""
 _UNROLLED_OPERATIONS = 8
-"""An epilogue of more is long enough to hide its loop."""
+"""An epilogue with more operations is long enough to hide the cost of a loop over the rows."""
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class Tile:
     lanes: int
     instruction: Instruction
     scalar_cost: float = 0.5
-    """Of loading a row's scalar, beside a vector of weights. x86 does it as it multiplies."""
+    """The cost of loading a row's scalar, if a vector of weights costs 1. x86 broadcasts it."""
 
     def __str__(self) -> str:
         shape = f"{self.rows} rows x {self.vectors} vectors x {self.lanes} lanes"
@@ -88,7 +88,7 @@ def next_panel(weights: Memory, panel: Expr, panels: int, tile: Expr, tiles: int
 class Sums:
     """A tile's values, from zero. Each of its columns of vectors is a buffer of its own."""
 
-    def __init__(self, code: VectorCode, tile: Tile) -> None:
+    def __init__(self, code: CpuBuilder, tile: Tile) -> None:
         self.code, self.tile, dtype = code, tile, tile.instruction.summed
         self._columns = [code.local(tile.rows * tile.lanes, dtype) for _ in range(tile.vectors)]
         for column in self._columns:
@@ -120,18 +120,15 @@ class Sums:
                     self.add(row, j, lane, *factors(j, lane, term))
             return
 
+        left, right = op.multiplied
+
         def add_vector(j: int) -> None:
             # The first lane's terms run on into the other lanes' weights.
-            x = code.vector(op.terms, lambda t: factors(j, 0, t)[0].astype(op.multiplied[0]))
-            w = code.vector(
-                op.lanes * op.terms, lambda t: factors(j, 0, t)[1].astype(op.multiplied[1])
-            )
+            x = code.vector(op.terms, lambda t: factors(j, 0, t)[0].astype(left))
+            w = code.vector(op.lanes * op.terms, lambda t: factors(j, 0, t)[1].astype(right))
             # One lane's terms are one word, which the CPU broadcasts as it loads.
-            words = tir.Broadcast(
-                tir.reinterpret(f"int{8 * op.terms * itemsize(op.multiplied[0])}", whole(x)),
-                op.lanes,
-            )
-            operands = tir.reinterpret(f"{op.multiplied[0]}x{w.lanes}", words), whole(w)
+            word = tir.reinterpret(f"int{8 * op.terms * itemsize(left)}", whole(x))
+            operands = tir.reinterpret(f"{left}x{w.lanes}", tir.Broadcast(word, op.lanes)), whole(w)
             sums = whole(vector := self.vector(row, j))
             call = partial(tir.call_llvm_pure_intrin, dtype_of(sums), op.intrinsic)
             total = call(sums, *operands) if op.accumulates else sums + call(*operands)
@@ -147,7 +144,7 @@ class Sums:
 
 
 def accumulate(
-    code: VectorCode,
+    code: CpuBuilder,
     tile: Tile,
     steps: Sequence[Expr],
     factors: Callable[[Sequence[Expr], Expr, int, Expr, Expr], tuple[Expr, Expr]],
@@ -179,7 +176,7 @@ def accumulate(
 
 
 def _fetched(
-    code: VectorCode, streams: Sequence[Stream], step: Sequence[Expr], steps: Sequence[Expr]
+    code: CpuBuilder, streams: Sequence[Stream], step: Sequence[Expr], steps: Sequence[Expr]
 ) -> list[Stream]:
     """Fetch the streams that the loops so far cut finely enough, and return the others."""
     known = [(0, 1), *((i, n) for i, n in zip(step, steps, strict=False) if isinstance(n, int))]

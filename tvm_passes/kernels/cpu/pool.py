@@ -15,13 +15,12 @@ from functools import cache, partial, reduce
 from ..._tvm import Expr, index, tir
 from ...sizes import ceil_div, power_of_two
 from ..kernel import Kernel
-from ..specs.array import widened
-from ..specs.pool import Axis, Pool
+from ..specs import Axis, Pool
 from ..tir import functions as fn
 from ..tir.builder import Vector
 from ..tir.formulas import Output, read_source
 from ..tir.indexing import Lane, Point, divisor, nearest_input
-from .builder import Cells, VectorCode, halves
+from .builder import CpuBuilder, Elements, halves
 from .machine import Machine
 from .tasks import TASK_ROW
 
@@ -38,15 +37,11 @@ def _as_float(count: Expr, dtype: str) -> Expr:
 
 class _Loops:
     def __init__(self, spec: Pool, machine: Machine) -> None:
-        self.spec, self.code = spec, VectorCode(machine)
+        self.spec, self.code = spec, CpuBuilder(machine)
         self.array = spec.source.array
         self.inputs = self.code.arguments(spec.source.formula.operands, "x")
-        self.output = Output(
-            self.code, spec.epilogue, self.array.like(spec.shape, spec.epilogue.dtype)
-        )
-        self.combine, self.identity = fn.reduction(
-            spec.kind, widened(spec.source.dtype), in_vectors=True
-        )
+        self.output = Output(self.code, spec.epilogue, self.array, spec.shape)
+        self.combine, self.identity = fn.reduction(spec.kind, self.array.dtype, in_vectors=True)
         self.is_blocked = self.array.block > 1
         self.taps = math.prod(axis.taps for axis in spec.axes)
         self.place: Sequence[Expr] = ()
@@ -63,7 +58,7 @@ class _Loops:
                 self.place = (n, block, *row)
                 segment(i)
         elif self.is_blocked:
-            # Each core takes the part of the plane that the convolution before gave it.
+            # Each core takes the rows that the convolution before gave it.
             extent, *rest = *rows, segments
             size = ceil_div(extent, self.code.machine.cores)
             with (
@@ -88,9 +83,8 @@ class _Loops:
         """From the row of the window that `taps` name. A row of padding gives the identity."""
         axes = list(zip(self.spec.axes, self.place[2:], taps, strict=False))
         row = [nearest_input(axis, i, tap) for axis, i, tap in axes]
-        value = read_source(self.spec.source, self.inputs, self.point(row, column, lane)).astype(
-            dtype
-        )
+        point = self.point(row, column, lane)
+        value = read_source(self.spec.source, self.inputs, point).astype(dtype)
         # A maximum may as well read a row of its window twice.
         conditions = [
             condition
@@ -101,16 +95,13 @@ class _Loops:
         value = self.code.hold(value)
         if not conditions:
             return value
-        return self.code.hold(
-            tir.Select(tir.all(*conditions), value, fn.like(self.identity, value))
-        )
+        identity = fn.like(self.identity, value)
+        return self.code.hold(tir.Select(tir.all(*conditions), value, identity))
 
     def row_share(self, dtype: str) -> Expr:
         """One over the rows that an average counts."""
         axes = zip(self.spec.axes, self.place[2:], strict=False)
-        count = math.prod(
-            (divisor(axis, i, self.spec.count_pads) for axis, i in axes), start=index(1)
-        )
+        count = index(math.prod(divisor(axis, i, self.spec.count_pads) for axis, i in axes))
         return tir.const(1, dtype) / _as_float(count, dtype)
 
     def write(self, column: Expr, total: Vector) -> None:
@@ -125,14 +116,14 @@ class _Blocks(_Loops):
         self.dtype = spec.total_dtype(self.taps // self.axis.taps)
         self.pixels = 1 if self.is_blocked else machine.lanes(self.dtype)
 
-    def window(self, position: int) -> Cells:
-        cells = (self.axis.cell(position, tap) for tap in range(self.axis.taps))
+    def window(self, position: int) -> Elements:
+        elements = (self.axis.input_at(position, tap) for tap in range(self.axis.taps))
         end = _OUTSIDE if self.axis.stride else self.axis.end(position)
-        return tuple(cell if cell < end else _OUTSIDE for cell in cells)
+        return tuple(element if element < end else _OUTSIDE for element in elements)
 
     def vectors(self, outputs: int) -> int:
         """About how many a block of that many outputs reads in a row."""
-        span = self.axis.cell(outputs - 1, self.axis.taps - 1) - self.axis.cell(0, 0) + 1
+        span = self.axis.input_at(outputs - 1, self.axis.taps - 1) - self.axis.input_at(0, 0) + 1
         return min(ceil_div(span, self.pixels), outputs * self.axis.taps)
 
     def plan(self) -> tuple[int, range, range]:
@@ -147,7 +138,7 @@ class _Blocks(_Loops):
         starts = range(0, axis.output - min(size, self.pixels) + 1, size)
         if not axis.stride:
             return size, starts, range(0)
-        last = (axis.size - 1 - axis.cell(0, axis.taps - 1)) // axis.stride - size + 1
+        last = (axis.size - 1 - axis.input_at(0, axis.taps - 1)) // axis.stride - size + 1
         first = ceil_div(ceil_div(axis.before, axis.stride), size) * size
         return size, starts, range(first, min(last + 1, starts[-1]), size)
 
@@ -181,17 +172,17 @@ class _Blocks(_Loops):
         """The outputs from `start + offset`, whose windows are like those from `start`."""
         code, axis = self.code, self.axis
         windows = [self.window(i) for i in range(start, end)]
-        cells = sorted({cell for window in windows for cell in window if 0 <= cell < axis.size})
+        elements = sorted({i for window in windows for i in window if 0 <= i < axis.size})
         width = min(self.pixels, power_of_two(end - start))
         firsts = [min(i, end - width) for i in range(start, end, width)]
-        if not cells:
+        if not elements:
             lanes = width * self.array.block
             totals = [code.filled(lanes, self.identity, self.dtype) for _ in firsts]
         elif self.is_blocked:
-            totals = self.by_vector(windows, cells, offset * axis.stride)
+            totals = self.by_vector(windows, elements, offset * axis.stride)
         else:
             batches = [windows[i - start :][:width] for i in firsts]
-            totals = self.by_lane(batches, cells, offset * axis.stride)
+            totals = self.by_lane(batches, elements, offset * axis.stride)
         if self.spec.kind == "average":
             share = code.hold(self.row_share(self.dtype))
             for i, first in enumerate(firsts):
@@ -207,9 +198,10 @@ class _Blocks(_Loops):
         code, taps = self.code, [axis.taps for axis in self.spec.axes[:-1]]
 
         def read(tap: Sequence[Expr], pieces: Sequence[Expr]) -> Vector:
-            return code.joined(
-                code.vectors(lanes, lambda v: [self.read(tap, i, v, self.dtype) for i in pieces])
+            vectors = code.vectors(
+                lanes, lambda v: [self.read(tap, i, v, self.dtype) for i in pieces]
             )
+            return code.joined(vectors)
 
         if math.prod(taps) <= _UNROLLED_ROWS:
             if not self.spec.source.remaps:
@@ -225,45 +217,48 @@ class _Blocks(_Loops):
         return totals
 
     def fetch_ahead(self, columns: Sequence[Expr]) -> None:
-        """In the window's last rows. The others were read for the output row before."""
+        """Prefetch for the window's last rows. The others were read for the output row before."""
         axes = self.spec.axes[:-1]
         for tap in itertools.product(*(range(axis.taps)[-axis.stride :] for axis in axes)):
-            row = [axis.cell(i, k) for axis, i, k in zip(axes, self.place[2:], tap, strict=True)]
+            row = list(map(Axis.input_at, axes, self.place[2:], tap))
             for column in columns:
                 self.code.fetch_ahead(self.inputs, self.point(row, column, index(0)))
 
-    def by_lane(self, batches: list[list[Cells]], cells: list[int], offset: Expr) -> list[Vector]:
-        """Cells too few to fill a vector are two halves that overlap, and so are such outputs."""
-        lanes = min(self.pixels, power_of_two(cells[-1] + 1 - cells[0]))
+    def by_lane(
+        self, batches: list[list[Elements]], elements: list[int], offset: Expr
+    ) -> list[Vector]:
+        """Inputs or outputs too few to fill a vector are taken as two halves that overlap."""
+        lanes = min(self.pixels, power_of_two(elements[-1] + 1 - elements[0]))
         starts: list[int] = []
         homes = {}
-        for cell in cells:
-            if not starts or cell >= starts[-1] + lanes:
-                starts.append(min(cell, cells[-1] + 1 - lanes))
-            homes[cell] = (len(starts) - 1) * lanes + cell - starts[-1]
+        for element in elements:
+            if not starts or element >= starts[-1] + lanes:
+                starts.append(min(element, elements[-1] + 1 - lanes))
+            homes[element] = (len(starts) - 1) * lanes + element - starts[-1]
         pieces = [start + offset for start in starts]
         vectors = self.columns([pieces] if lanes < self.pixels else [[i] for i in pieces], lanes)
         step, width = vectors[0].lanes, len(batches[0])
-        places = {cell: (vectors[i // step], i % step) for cell, i in homes.items()}
+        places = {element: (vectors[i // step], i % step) for element, i in homes.items()}
         if width == self.pixels:
             return self.code.reduced(batches, places, self.combine, self.identity, step)
         both = [window for batch in batches for window in batch]
         (total,) = self.code.reduced([both], places, self.combine, self.identity, step)
         return [Vector(total.buffer, width, start) for start in range(0, len(both), width)]
 
-    def by_vector(self, windows: list[Cells], cells: list[int], offset: Expr) -> list[Vector]:
+    def by_vector(self, windows: list[Elements], elements: list[int], offset: Expr) -> list[Vector]:
         code, lanes = self.code, self.array.block
-        columns = dict(zip(cells, self.columns([[c + offset] for c in cells], lanes), strict=True))
+        vectors = self.columns([[i + offset] for i in elements], lanes)
+        columns = dict(zip(elements, vectors, strict=True))
 
         @cache
-        def total(window: Cells) -> Vector:
+        def total(window: Elements) -> Vector:
             if len(window) < 2:
                 return (
                     columns[window[0]] if window else code.filled(lanes, self.identity, self.dtype)
                 )
             return code.map(self.combine, *map(total, halves(window)))
 
-        return [total(tuple(cell for cell in window if cell in columns)) for window in windows]
+        return [total(tuple(i for i in window if i in columns)) for window in windows]
 
 
 def by_blocks(spec: Pool, machine: Machine) -> Kernel | None:
@@ -283,7 +278,7 @@ def by_outputs(spec: Pool, machine: Machine) -> Kernel:
             code.when_all(last.conditions(i, tap)),
             code.lanes(lanes) as lane,
         ):
-            value = loops.read(taps, last.cell(i, tap), lane, dtype)
+            value = loops.read(taps, last.input_at(i, tap), lane, dtype)
             code.set(total, lane, loops.combine(total[lane], value))
         if spec.kind == "average":
             share = loops.row_share(dtype) / _as_float(divisor(last, i, spec.count_pads), dtype)

@@ -1,4 +1,4 @@
-"""Code for a GPU: launches, shared memory, warp shuffles, and 128-bit loads and stores."""
+"""The loop builder for a GPU: launches, shared memory, shuffles, and 128-bit loads and stores."""
 
 from __future__ import annotations
 
@@ -10,28 +10,13 @@ from functools import partial
 import numpy as np
 import tvm
 
-from ..._tvm import (
-    Analyzer,
-    Expr,
-    Load,
-    PrimFunc,
-    barrier,
-    buffer,
-    contains,
-    dtype_of,
-    index,
-    loaded,
-    map_nodes,
-    sealed,
-    substituted,
-    tir,
-)
+from ..._tvm import Analyzer, Expr, PrimFunc, barrier, buffer, dtype_of, index, sealed, tir
+from ..._tvm.nodes import Load, contains, loaded, map_nodes, substituted
 from ...sizes import ceil_div, itemsize
 from ..kernel import Kernel
 from ..packing import Packing
-from ..specs.array import Array, widened
-from ..specs.source import Source
-from ..tir.builder import Code, Memory, Vector
+from ..specs import Array, Source, widened
+from ..tir.builder import Builder, Memory, Vector
 from ..tir.divisions import with_safe_divisions
 from ..tir.formulas import evaluate, locate
 from ..tir.indexing import Point, ravel
@@ -78,7 +63,7 @@ def _exact(number: Expr) -> Expr:
     return tir.call_pure_extern("float64", "__longlong_as_double", bits)
 
 
-class ThreadCode(Code):
+class GpuBuilder(Builder):
     def __init__(self, gpu: Gpu) -> None:
         super().__init__(scope="local")
         self.gpu = gpu
@@ -133,7 +118,7 @@ class ThreadCode(Code):
         lane, stores = loop.loop_var, []
 
         def neighbours(memory: tir.Buffer, at: Sequence[Expr]) -> Vector | None:
-            """What the lanes touch, if it is aligned neighbours."""
+            """The elements that the lanes touch, if they are contiguous and aligned."""
             flat = ravel(at, [int(n) for n in memory.shape])
             if memory.scope() == "local" or not contains(flat, tir.Var, lane.same_as):
                 return None

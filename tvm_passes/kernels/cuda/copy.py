@@ -8,16 +8,15 @@ from contextlib import contextmanager
 
 from ..._tvm import Expr
 from ..kernel import Kernel
-from ..specs.array import Array
-from ..specs.copy import Copy
+from ..specs import Array, Copy
 from ..tir.indexing import Point
-from .builder import ThreadCode, widest
+from .builder import GpuBuilder, widest
 from .gpu import Gpu
 
 
 @contextmanager
 def each_vector(
-    code: ThreadCode, array: Array, is_remapped: bool = False
+    code: GpuBuilder, array: Array, is_remapped: bool = False
 ) -> Iterator[tuple[int, Callable[[Expr], Point]]]:
     """One kernel, which gives its lanes and the point of each."""
     if len(array.shape) < 3:
@@ -26,19 +25,19 @@ def each_vector(
         with code.each(*rows, columns // lanes) as (*row, i):
             yield lanes, lambda v: Point((*row, i * lanes + v)[: len(array.shape)])
         return
-    (images, channels), plane = array.shape[:2], array.shape[2:]
+    (images, channels), spatial = array.shape[:2], array.shape[2:]
     if array.last:
         lanes = widest(array.dtype, channels)
-        with code.each(images, math.prod(plane), channels // lanes) as (n, pixel, c):
-            yield lanes, lambda v: Point((n, c * lanes + v, pixel), plane)
+        with code.each(images, math.prod(spatial), channels // lanes) as (n, pixel, c):
+            yield lanes, lambda v: Point((n, c * lanes + v, pixel), spatial)
     else:
-        lanes = 1 if is_remapped else widest(array.dtype, math.prod(plane))
-        with code.each(images, channels, math.prod(plane) // lanes) as (n, c, pixel):
-            yield lanes, lambda v: Point((n, c, pixel * lanes + v), plane)
+        lanes = 1 if is_remapped else widest(array.dtype, math.prod(spatial))
+        with code.each(images, channels, math.prod(spatial) // lanes) as (n, c, pixel):
+            yield lanes, lambda v: Point((n, c, pixel * lanes + v), spatial)
 
 
 def kernel(spec: Copy, gpu: Gpu) -> Kernel:
-    code, source = ThreadCode(gpu), spec.source
+    code, source = GpuBuilder(gpu), spec.source
     inputs = code.arguments(source.formula.operands, "x")
     result = code.argument(spec.output, "output")
     with each_vector(code, spec.output, bool(source.remaps)) as (lanes, at):

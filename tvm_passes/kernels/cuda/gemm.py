@@ -16,14 +16,12 @@ from ...sizes import ceil_div, itemsize
 from ..instruction import Instruction
 from ..kernel import Kernel
 from ..packing import Packing
-from ..specs.array import Array
-from ..specs.conv import Conv
-from ..specs.dense import Dense
+from ..specs import Array, Conv, Dense
 from ..tir import functions as fn
 from ..tir.builder import Vector
 from ..tir.formulas import Output
 from ..tir.indexing import Point
-from .builder import ThreadCode, split, widest
+from .builder import GpuBuilder, split, widest
 from .gpu import ENOUGH_BLOCKS, Gpu
 
 _STEP = 16
@@ -83,7 +81,7 @@ def _inside(*limits: tuple[Expr, int, int]) -> Expr:
     return not conditions or tir.all(*conditions)
 
 
-def _multiply(code: ThreadCode, p: _Product) -> str:
+def _multiply(code: GpuBuilder, p: _Product) -> str:
     """While a block multiplies one step's tiles, the next step's are on their way to registers.
 
     Returns the tiles, in words.
@@ -98,10 +96,8 @@ def _multiply(code: ThreadCode, p: _Product) -> str:
     with code.launch(math.prod(grid), threads) as (block, thread):
         group, top, side = split(block, grid)
         top, side = top * rows, side * columns
-        lefts, rights = (
-            code.shared(_STEP * pitch, left_type),
-            code.shared(_STEP * columns, right_type),
-        )
+        lefts = code.shared(_STEP * pitch, left_type)
+        rights = code.shared(_STEP * columns, right_type)
         totals = code.filled(own_rows * own_columns, 0, dtype)
 
         def shares(
@@ -168,13 +164,11 @@ def _multiply(code: ThreadCode, p: _Product) -> str:
             with code.when(is_inside):
                 values = Vector(totals.buffer, lanes, i * own_columns + j * lanes)
                 p.write(group, row, column, values)
-    return (
-        f"{rows}x{columns} for a block, {own_rows}x{own_columns} for a thread, {p.instruction.name}"
-    )
+    return f"{rows}x{columns} a block, {own_rows}x{own_columns} a thread, {p.instruction.name}"
 
 
 def conv(spec: Conv, gpu: Gpu) -> Kernel:
-    code, window, source, depth = ThreadCode(gpu), spec.window, spec.padded, spec.depth
+    code, window, source, depth = GpuBuilder(gpu), spec.window, spec.padded, spec.depth
     output, own = Array(spec.shape, spec.epilogue.dtype, last=True), spec.channels // spec.groups
     instruction, stored = gpu.instruction(spec.types), spec.types.stored_weights
     packing = Packing(spec.channels, (spec.channels, depth, window.taps), (2, 1, 0), stored)
@@ -185,8 +179,8 @@ def conv(spec: Conv, gpu: Gpu) -> Kernel:
 
     def read(row: Expr, tap: Expr, lanes: int, channel: Callable[[Expr], Expr]) -> Vector:
         image, *position = split(row, (spec.shape[0], *window.output))
-        cell = window.cell(position, split(tap, window.kernel))
-        return code.read(source, inputs, lanes, lambda v: Point((image, channel(v), *cell)))
+        element = window.input_at(position, split(tap, window.kernel))
+        return code.read(source, inputs, lanes, lambda v: Point((image, channel(v), *element)))
 
     def write(row: Expr, channel: Expr, values: Vector) -> None:
         image, pixel = split(row, (spec.shape[0], pixels))
@@ -224,7 +218,7 @@ def conv(spec: Conv, gpu: Gpu) -> Kernel:
 
 
 def dense(spec: Dense, gpu: Gpu) -> Kernel:
-    code, source, lanes = ThreadCode(gpu), spec.source, math.gcd(spec.depth, _RUN)
+    code, source, lanes = GpuBuilder(gpu), spec.source, math.gcd(spec.depth, _RUN)
     output = Array(spec.shape, spec.epilogue.dtype)
     inputs = code.arguments(source.formula.operands, "x")
     weights = code.argument(Array((spec.depth, spec.columns), source.dtype), "weights")

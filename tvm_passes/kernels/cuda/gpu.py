@@ -8,7 +8,7 @@ from tvm.target import Target
 
 from ...sizes import power_of_two
 from ..instruction import Instruction, fastest
-from ..specs.number_types import NumberTypes
+from ..specs import NumberTypes
 
 BLOCK = 256
 """Threads in a block, unless a kernel needs more. With so few, each can have 255 registers."""
@@ -38,9 +38,7 @@ class Gpu:
     def of(target: Target) -> Gpu:
         keys = "max_num_threads", "thread_warp_size", "max_shared_memory_per_block"
         defaults = Gpu.threads, Gpu.warp, Gpu.shared_bytes
-        threads, warp, shared = (
-            int(target.attrs.get(*each)) for each in zip(keys, defaults, strict=True)
-        )
+        threads, warp, shared = map(int, map(target.attrs.get, keys, defaults))
         arch = int(str(target.attrs["arch"]).strip("sm_af"))
         rows = tuple(row for row in _INSTRUCTIONS if int(row.feature.strip("sm_")) <= arch)
         return Gpu(power_of_two(threads), warp, shared, rows)

@@ -1,7 +1,7 @@
 """Pools. A thread has one vector of outputs: channels of a pixel, or a run along a plain row.
 
-For a run it loads, from each row of the window, the aligned vectors that hold the run's cells.
-Each is wholly inside the row or wholly padding, and the cells are then picked from registers.
+For a run it loads, from each row of the window, the aligned vectors that hold the run's elements.
+Each is wholly inside the row or wholly padding, and the elements are then picked from registers.
 """
 
 from __future__ import annotations
@@ -12,38 +12,35 @@ from contextlib import ExitStack
 
 from ..._tvm import Expr, index, tir
 from ..kernel import Kernel
-from ..specs.array import widened
-from ..specs.pool import Pool
+from ..specs import Pool
 from ..tir import functions as fn
 from ..tir.builder import Vector
 from ..tir.formulas import Output
 from ..tir.indexing import Point, divisor
-from .builder import ThreadCode, widest
+from .builder import GpuBuilder, widest
 from .gpu import Gpu
 
-_HELD_CELLS = 40
+_HELD_ELEMENTS = 40
 _UNROLLED_TAPS = 7
 
 
 class _Threads:
     def __init__(self, spec: Pool, gpu: Gpu) -> None:
-        self.spec, self.code, self.array = spec, ThreadCode(gpu), spec.source.array
+        self.spec, self.code, self.array = spec, GpuBuilder(gpu), spec.source.array
         self.inputs = self.code.arguments(spec.source.formula.operands, "x")
-        self.output = Output(
-            self.code, spec.epilogue, self.array.like(spec.shape, spec.epilogue.dtype)
-        )
+        self.output = Output(self.code, spec.epilogue, self.array, spec.shape)
         self.dtype = spec.total_dtype(math.prod(axis.taps for axis in spec.axes))
-        self.combine, self.identity = fn.reduction(spec.kind, widened(self.array.dtype))
+        self.combine, self.identity = fn.reduction(spec.kind, self.array.dtype)
         self.axis = axis = spec.axes[-1]
         self.is_run = bool(axis.stride) and not (self.array.last or spec.source.remaps)
         self.lanes = widest(self.array.dtype, spec.shape[1 if self.array.last else -1])
         if not self.array.last:
-            while self.lanes > 1 and (not self.is_run or self.span() > _HELD_CELLS):
+            while self.lanes > 1 and (not self.is_run or self.span() > _HELD_ELEMENTS):
                 self.lanes //= 2
-            self.is_run &= self.span() <= _HELD_CELLS
+            self.is_run &= self.span() <= _HELD_ELEMENTS
 
     def span(self) -> int:
-        return self.axis.cell(self.lanes - 1, self.axis.taps - 1) - self.axis.cell(0, 0) + 1
+        return self.axis.input_at(self.lanes - 1, self.axis.taps - 1) - self.axis.input_at(0, 0) + 1
 
     def kernel(self) -> Kernel:
         code, spec, lanes = self.code, self.spec, self.lanes
@@ -63,18 +60,18 @@ class _Threads:
 
     def outputs(self, n: Expr, c: Expr, position: Sequence[Expr]) -> None:
         code, spec = self.code, self.spec
-        total, cell = code.filled(self.lanes, self.identity, self.dtype), []
+        total, element = code.filled(self.lanes, self.identity, self.dtype), []
         with ExitStack() as stack:
             for axis, i in zip(spec.axes[: -1 if self.is_run else None], position, strict=False):
                 loop = code.unrolled if axis.taps <= _UNROLLED_TAPS else code.loop
                 tap = stack.enter_context(loop(axis.taps))
                 conditions = axis.conditions(i, tap)
                 stack.enter_context(code.when_all(conditions))
-                cell.append(axis.cell(i, tap))
+                element.append(axis.input_at(i, tap))
             if self.is_run:
-                self.add_row(total, n, c, cell, position[-1])
+                self.add_row(total, n, c, element, position[-1])
             else:
-                values = self.read(n, c, cell, self.lanes)
+                values = self.read(n, c, element, self.lanes)
                 code.update(total, lambda a, b: self.combine(a, b.astype(self.dtype)), values)
         with code.lanes(self.lanes) as v:
             point, value = self.point(n, c, position, v), total[v]
@@ -84,24 +81,24 @@ class _Threads:
                 value = value * (tir.const(1, self.dtype) / count.astype(self.dtype))
             self.output.write(point, value)
 
-    def read(self, n: Expr, c: Expr, cell: Sequence[Expr], lanes: int) -> Vector:
+    def read(self, n: Expr, c: Expr, element: Sequence[Expr], lanes: int) -> Vector:
         source = self.spec.source
-        return self.code.read(source, self.inputs, lanes, lambda v: self.point(n, c, cell, v))
+        return self.code.read(source, self.inputs, lanes, lambda v: self.point(n, c, element, v))
 
     def add_row(self, total: Vector, n: Expr, c: Expr, row: Sequence[Expr], first: Expr) -> None:
         code, axis = self.code, self.axis
         step = widest(self.array.dtype, axis.size, self.lanes * axis.stride)
-        cells = [(j, axis.cell(j, k)) for j in range(self.lanes) for k in range(axis.taps)]
+        elements = [(j, axis.input_at(j, k)) for j in range(self.lanes) for k in range(axis.taps)]
         last_shift = (axis.output - self.lanes) * axis.stride
-        for start in sorted({cell - cell % step for _, cell in cells}):
+        for start in sorted({element - element % step for _, element in elements}):
             column = first * axis.stride + start
             conditions = [column >= 0] * (start < 0)
             conditions += [column < axis.size] * (last_shift + start >= axis.size)
             with code.when_all(conditions):
                 values = self.read(n, c, [*row, index(column)], step)
-                for j, cell in cells:
-                    if start <= cell < start + step:
-                        value = values[cell - start].astype(self.dtype)
+                for j, element in elements:
+                    if start <= element < start + step:
+                        value = values[element - start].astype(self.dtype)
                         code.set(total, j, self.combine(total[j], value))
 
 

@@ -8,14 +8,15 @@ from contextlib import contextmanager
 from ..._tvm import Expr
 from ...sizes import ceil_div
 from ..kernel import Kernel
-from ..specs.recurrent import LANES, Recurrent
+from ..specs import Recurrent
+from ..specs.recurrent import LANES
 from ..tir.recurrent import Recurrence
-from .builder import ThreadCode
+from .builder import GpuBuilder
 from .gpu import Gpu
 
 
 def kernel(spec: Recurrent, gpu: Gpu) -> Kernel:
-    loops, count = Recurrence(code := ThreadCode(gpu), spec, 1), spec.blocks * LANES
+    loops, count = Recurrence(code := GpuBuilder(gpu), spec, 1), spec.blocks * LANES
     with code.launch(loops.tasks, threads := min(gpu.block, count)) as (number, thread):
 
         @contextmanager

@@ -45,11 +45,11 @@ class Attributes:
         small, large = [n // 2 for n in totals], [n - n // 2 for n in totals]
         return (*small, *large) if self.auto_pad == "SAME_UPPER" else (*large, *small)
 
-    def window(self, plane: Shape, kernel: Shape) -> Window:
+    def window(self, spatial: Shape, kernel: Shape) -> Window:
         rank = len(kernel)
         strides, dilations = (self.sizes(name, rank, 1) for name in ("strides", "dilations"))
         spans = [(k - 1) * d + 1 for k, d in zip(kernel, dilations, strict=True)]
-        axes, totals = list(zip(plane, strides, spans, strict=True)), None
+        axes, totals = list(zip(spatial, strides, spans, strict=True)), None
         if self.auto_pad.startswith("SAME"):
             totals = [max((ceil_div(n, s) - 1) * s + span - n, 0) for n, s, span in axes]
         pads, output = self.pads(totals, rank), []
@@ -61,6 +61,6 @@ class Attributes:
             else:
                 output.append(slack // stride + 1)
             if output[-1] < 1:
-                cells = f"{span + slack} cells, pads included"
-                raise Error(f"{self.subject} has a window of {span} for {cells}")
+                elements = f"{span + slack} elements, pads included"
+                raise Error(f"{self.subject} has a window of {span} for {elements}")
         return Window(kernel, strides, dilations, pads[:rank], pads[rank:], tuple(output))

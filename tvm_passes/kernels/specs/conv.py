@@ -10,7 +10,8 @@ import numpy as np
 from .array import Shape
 from .formula import Formula
 from .number_types import NumberTypes
-from .source import Source, Spread
+from .reductions import InstanceNorm
+from .source import InsertZeros, Source
 from .window import Window
 
 _SMALL_WHOLE = 1 << 8
@@ -20,7 +21,7 @@ _SMALL_WHOLE = 1 << 8
 class Conv:
     """Arguments: the source's operands, the packed weights, the epilogue's operands.
 
-    A transposed convolution is one whose source ends in a `Spread`.
+    A transposed convolution is one whose source ends in a `InsertZeros`.
     """
 
     source: Source
@@ -43,13 +44,13 @@ class Conv:
         return self.source.shape[1] // self.groups
 
     @property
-    def spread(self) -> Spread | None:
-        return next((r for r in self.source.remaps[-1:] if isinstance(r, Spread)), None)
+    def inserted_zeros(self) -> InsertZeros | None:
+        return next((r for r in self.source.remaps[-1:] if isinstance(r, InsertZeros)), None)
 
     @property
     def operations(self) -> int:
         """Multiplies and adds, less those of a transposed convolution's zeros."""
-        phases = math.prod(self.spread.strides) if self.spread else 1
+        phases = math.prod(self.inserted_zeros.strides) if self.inserted_zeros else 1
         return 2 * math.prod(self.shape) * self.depth * self.window.taps // phases
 
     @property
@@ -69,3 +70,19 @@ def needs_direct_sums(weights: np.ndarray) -> bool:
         return True
     scale = np.float64(math.ldexp(_SMALL_WHOLE, -math.frexp(max(-least, most))[1]))
     return all(not (each * scale % 1).any() for each in weights)
+
+
+@dataclass(frozen=True)
+class FusedLayers:
+    """A convolution without groups, and the only reader of its result, which has no prologue.
+
+    Arguments: the first's, and then the second's but for its input.
+    """
+
+    first: Conv
+    second: Conv | InstanceNorm
+    """A convolution here is depthwise."""
+
+    @property
+    def operations(self) -> int:
+        return self.first.operations + getattr(self.second, "operations", 0)

@@ -1,4 +1,4 @@
-"""Max and average pools: which cells each output reads, and what it divides by."""
+"""Max and average pools: which elements each output reads, and what it divides by."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from .source import Source
 from .window import Window
 
 _FLOAT32_TERMS = 1 << 10
-"""More are added up in float64: cells of one sign round the same way every time."""
+"""Longer sums are taken in float64: terms of one sign round the same way every time."""
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class Axis:
     output: int
     taps: int
     stride: int
-    """0 for an adaptive pool with unequal windows, of which the longest has `taps` cells."""
+    """0 for an adaptive pool with unequal windows, of which the longest has `taps` elements."""
     dilation: int = 1
     before: int = 0
     after: int = 0
@@ -36,45 +36,46 @@ class Axis:
         taps = max(ceil_div((i + 1) * size, output) - i * size // output for i in range(output))
         return Axis(size, output, taps, 0)
 
-    def cell(self, position: Index, tap: Index) -> Index:
+    def input_at(self, position: Index, tap: Index) -> Index:
         if not self.stride:
             return position * self.size // self.output + tap
         return position * self.stride + tap * self.dilation - self.before
 
     def end(self, position: Index) -> Index:
-        """Cells from here on are not in the window."""
+        """Elements from here on are not in the window."""
         if not self.stride:
             return ((position + 1) * self.size + self.output - 1) // self.output
         return self.size
 
     def conditions(self, position: Index, tap: Index) -> list[Index]:
-        """For a tap to be in the window and not in the padding, less those that always hold."""
-        cell, (low, high) = self.cell(position, tap), (0, self.taps - 1)
+        """What must hold for a tap to read the input, and not padding. Omits what always does."""
+        element, (low, high) = self.input_at(position, tap), (0, self.taps - 1)
         low, high = (tap, tap) if isinstance(tap, int) else (low, high)
-        may_end = self.cell(self.output - 1, high) >= self.size if self.stride else high > 0
-        return [cell >= 0] * (self.cell(0, low) < 0) + [cell < self.end(position)] * may_end
+        may_end = self.input_at(self.output - 1, high) >= self.size if self.stride else high > 0
+        may_start = self.input_at(0, low) < 0
+        return [element >= 0] * may_start + [element < self.end(position)] * may_end
 
     @property
     def is_whole(self) -> bool:
         """Whether there is one window, and it is the axis."""
-        span = self.cell(0, 0), self.cell(0, self.taps - 1) + 1
+        span = self.input_at(0, 0), self.input_at(0, self.taps - 1) + 1
         return (self.output, self.taps, span) == (1, self.size, (0, self.size))
 
     @cached_property
     def always_meets(self) -> bool:
-        """Whether every window has a cell that is not padding."""
+        """Whether every window has an element that is not padding."""
         return all(
-            any(0 <= self.cell(i, k) < self.size for k in range(self.taps))
+            any(0 <= self.input_at(i, k) < self.size for k in range(self.taps))
             for i in range(self.output)
         )
 
 
-def sliding_axes(plane: Shape, w: Window) -> tuple[Axis, ...]:
-    return tuple(map(Axis, plane, w.output, w.kernel, w.strides, w.dilations, w.before, w.after))
+def sliding_axes(spatial: Shape, w: Window) -> tuple[Axis, ...]:
+    return tuple(map(Axis, spatial, w.output, w.kernel, w.strides, w.dilations, w.before, w.after))
 
 
-def adaptive_axes(plane: Shape, output: Shape) -> tuple[Axis, ...]:
-    return tuple(map(Axis.adaptive, plane, output))
+def adaptive_axes(spatial: Shape, output: Shape) -> tuple[Axis, ...]:
+    return tuple(map(Axis.adaptive, spatial, output))
 
 
 @dataclass(frozen=True)
@@ -97,7 +98,7 @@ class Pool:
         return f"{self.kind}_pool"
 
     def total_dtype(self, terms: int) -> str:
-        """In which to combine that many cells one after another."""
+        """The dtype in which to combine `terms` elements one after another."""
         is_long = self.kind == "average" and terms > _FLOAT32_TERMS
         return "float64" if is_long else widened(self.source.dtype)
 

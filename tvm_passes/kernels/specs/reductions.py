@@ -37,7 +37,7 @@ class InstanceNorm:
     bias: Array
     epsilon: float
     epilogue: Formula
-    span: int = 1
+    group_size: int = 1
     """Neighbouring channels that share their statistics. Above 1 it is a group norm."""
     stats_dtype: str | None = None
     """If set, the mean and the inverse standard deviation, `[N, C]`, are outputs too."""

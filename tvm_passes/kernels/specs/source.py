@@ -13,7 +13,7 @@ from .formula import Formula
 
 @dataclass(frozen=True)
 class Pad:
-    """Cells added before and after each axis of the plane. Negative widths crop."""
+    """Elements added before and after each spatial axis. Negative widths crop."""
 
     widths: tuple[tuple[int, int], ...]
     mode: str = "constant"
@@ -31,7 +31,7 @@ class Pad:
 
 @dataclass(frozen=True)
 class Repeat:
-    """Each cell repeated: nearest-neighbour upsampling by whole factors."""
+    """Each element repeated: nearest-neighbour upsampling by whole factors."""
 
     factors: Shape
     fill: float = 0
@@ -41,8 +41,8 @@ class Repeat:
 
 
 @dataclass(frozen=True)
-class Spread:
-    """Zeros put between the cells, which makes a transposed convolution an ordinary one."""
+class InsertZeros:
+    """Zeros put between the elements, which makes a transposed convolution an ordinary one."""
 
     strides: Shape
     fill: float = 0
@@ -53,7 +53,7 @@ class Spread:
 
 @dataclass(frozen=True)
 class Subsample:
-    """Every so many cells: what a strided window of one tap reads."""
+    """Every so many elements: what a strided window of one tap reads."""
 
     strides: Shape
     fill: float = 0
@@ -62,7 +62,7 @@ class Subsample:
         return ceil_div(size, self.strides[axis])
 
 
-Remap = Pad | Repeat | Spread | Subsample
+Remap = Pad | Repeat | InsertZeros | Subsample
 
 
 @dataclass(frozen=True)
@@ -105,15 +105,14 @@ class Source:
     def then(self, remap: Remap) -> Source:
         return replace(self, remaps=(*self.remaps, remap))
 
-    def padded(self, before: Sequence[int], plane: Sequence[int], fill: float = 0) -> Source:
-        """This source with `before` cells of `fill` in front, and enough behind to fill `plane`."""
-        axes = zip(before, plane, self.shape[2:], strict=True)
+    def padded(self, before: Sequence[int], spatial: Sequence[int], fill: float = 0) -> Source:
+        """This source with `before` of `fill` in front, and enough behind to reach `spatial`."""
+        axes = zip(before, spatial, self.shape[2:], strict=True)
         widths = tuple((front, max(want - front - have, 0)) for front, want, have in axes)
         return self.then(Pad(widths, fill=fill)) if any(map(any, widths)) else self
 
     def without_last_pads(self) -> tuple[Source, int]:
-        """This source less the cells that its final pads add to each row, and how many of those
-        come first."""
+        """This source less what its final pads add to each row, and the width of the left pad."""
         remaps, before = list(self.remaps), 0
         for i, remap in reversed(list(enumerate(remaps))):
             if not isinstance(remap, Pad) or min(remap.widths[-1]) < 0:
@@ -124,7 +123,7 @@ class Source:
 
     def spatial_shapes(self) -> list[Shape]:
         """The spatial shape before each remap, and after the last."""
-        planes = [self.formula_shape[2:]]
+        shapes = [self.formula_shape[2:]]
         for remap in self.remaps:
-            planes.append(tuple(remap.size(a, size) for a, size in enumerate(planes[-1])))
-        return planes
+            shapes.append(tuple(remap.size(a, size) for a, size in enumerate(shapes[-1])))
+        return shapes

@@ -9,24 +9,9 @@ from typing import Any
 
 from tvm import te
 
-from ..._tvm import (
-    NO_ALIAS,
-    Expr,
-    Load,
-    PrimFunc,
-    allocating,
-    arguments,
-    buffer,
-    contains,
-    index,
-    loaded,
-    map_nodes,
-    prim_func,
-    rooted,
-    sealed,
-    tir,
-    unrooted,
-)
+from ..._tvm import NO_ALIAS, Expr, PrimFunc, allocating, arguments, buffer, index, sealed, tir
+from ..._tvm.nodes import Load, contains, loaded, map_nodes
+from ..._tvm.schedule import prim_func, rooted, unrooted
 from ...errors import Error
 from ..tir.builder import flat_index
 from ..tir.indexing import ravel
@@ -43,7 +28,7 @@ class Call:
 
 
 _CALLS: dict[Any, Call] = {}
-"""By the operation of each output."""
+"""Each recorded call, by the TE operation of each of its outputs."""
 
 
 def record(spec: Any, inputs: Sequence[te.Tensor], outputs: Sequence[te.Tensor]) -> None:
@@ -56,7 +41,7 @@ def spec_of(output: te.Tensor) -> Any:
 
 
 def _calls(tensors: Sequence[te.Tensor]) -> list[Call]:
-    """Producers first."""
+    """The calls that compute `tensors`, producers first."""
     done: dict[Any, Call] = {}
 
     def visit(tensor: te.Tensor) -> None:
@@ -139,12 +124,9 @@ def function(
         shape = [int(n) for n in x.shape]
         shape = shape if x in tensors else [math.prod(shape)]
         buffers[x] = buffer(list(map(index, shape)), str(x.dtype), x.name)
-    bodies = [
-        _inlined(
-            kernel(call.spec) if call.spec else schedule(_stage(call)),
-            [buffers[x] for x in (*call.inputs, *call.outputs)],
-        )
-        for call in calls
-    ]
+    bodies = []
+    for call in calls:
+        func = kernel(call.spec) if call.spec else schedule(_stage(call))
+        bodies.append(_inlined(func, [buffers[x] for x in (*call.inputs, *call.outputs)]))
     body = allocating(list(buffers.values())[len(tensors) :], tir.stmt_seq(*bodies))
     return _function([buffers[x] for x in tensors], body)

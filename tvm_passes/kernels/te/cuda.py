@@ -4,48 +4,35 @@ from __future__ import annotations
 
 from itertools import groupby, takewhile
 
-from ..._tvm import (
-    Allocation,
+from ..._tvm import Expr, PrimFunc, dtype_of, tir
+from ..._tvm.nodes import Allocation, Call, contains, map_nodes, operator, substituted
+from ..._tvm.schedule import (
     Block,
     BlockNode,
-    Call,
-    Expr,
-    PrimFunc,
     Schedule,
-    contains,
-    dtype_of,
-    get_block,
+    blocks_of,
     lower_blocks,
-    map_nodes,
-    operator,
     schedule_of,
-    substituted,
-    tir,
     unrooted,
 )
 from ..cuda.builder import bound, finished
 from ..cuda.gpu import Gpu
 from ..tir import functions as fn
 from ..tir.floats import with_exact_floats
-from .stages import (
-    from_infinity,
-    inline_cheap,
-    is_made_by_te,
-    start_outside_loops,
-    without_scope_marks,
-)
+from . import stages
 
 
 def schedule(func: PrimFunc, gpu: Gpu) -> PrimFunc:
     """A stage that is hand-written loops gets one thread, unless it is one parallel loop."""
-    if is_made_by_te(func):
-        inline_cheap(s := schedule_of(func))
-        for block in s.get_child_blocks(get_block(s, "root")):
+    if stages.is_made_by_te(func):
+        stages.inline_cheap(s := schedule_of(func))
+        for block in blocks_of(s):
             _share(s, block, gpu)
-        start_outside_loops(s)
+        stages.start_outside_loops(s)
         (func,) = s.mod.functions.values()
-    func = with_exact_floats(without_scope_marks(func))
-    func = map_nodes(map_nodes(func, BlockNode, from_infinity), (tir.Max, tir.Min), _keeping_nan)
+    func = with_exact_floats(stages.without_scope_marks(func))
+    func = map_nodes(func, BlockNode, stages.from_infinity)
+    func = map_nodes(func, (tir.Max, tir.Min), _keeping_nan)
     func = finished(lower_blocks(func, small_on_stack=False))
     return func.with_body(_launched(unrooted(func.body), gpu))
 
@@ -74,9 +61,8 @@ def _serial(loop: tir.For) -> tir.For:
 
 def _in_threads(loop: tir.For, gpu: Gpu) -> tir.Stmt:
     """A parallel loop as a kernel, with a thread for each iteration."""
-    block, in_grid = bound(
-        "blockIdx.x", ((loop.extent + gpu.block - 1) // gpu.block).astype("int32")
-    )
+    blocks = (loop.extent + gpu.block - 1) // gpu.block
+    block, in_grid = bound("blockIdx.x", blocks.astype("int32"))
     thread, in_block = bound("threadIdx.x", gpu.block)
     i = (block * gpu.block + thread).astype(dtype_of(loop.loop_var))
     body = substituted(map_nodes(loop.body, tir.For, _serial), loop.loop_var, loop.min + i)
@@ -94,9 +80,8 @@ def _launched(body: tir.Stmt, gpu: Gpu) -> tir.Stmt:
         )
 
     statements: list[tir.Stmt] = []
-    for for_host, run in groupby(
-        body.seq if isinstance(body, tir.SeqStmt) else [body], is_for_host
-    ):
+    given = body.seq if isinstance(body, tir.SeqStmt) else [body]
+    for for_host, run in groupby(given, is_for_host):
         part = tir.stmt_seq(*run)
         if isinstance(part, tir.For) and part.kind == tir.ForKind.PARALLEL:
             part = _in_threads(part, gpu)

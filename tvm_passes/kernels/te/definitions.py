@@ -12,8 +12,7 @@ from typing import Any
 from tvm import te
 
 from ..._tvm import Expr, index, tir
-from ..specs.array import widened
-from ..specs.pool import Axis
+from ..specs import Axis, widened
 from ..tir import functions as fn
 from ..tir.functions import rounded
 from ..tir.indexing import divisor, nearest_input, ravel, unravel
@@ -34,32 +33,32 @@ def reduce_axes(*extents: int) -> list[Expr]:
 
 
 def _reducer(kind: str, x: te.Tensor) -> tuple[Any, Callable[[Expr], Expr], Expr]:
-    """How to reduce `x`, what to reduce for a cell, and what for one that is missing."""
+    """How to reduce `x`, what to reduce for an element, and what for one that is missing."""
     dtype = widened(str(x.dtype)) if kind == "max" else _WIDE
     combine, identity = fn.reduction(kind, dtype)
     reducer = tir.comm_reducer(lambda a, b: combine(a, b), lambda _: tir.const(identity, dtype))
-    return reducer, lambda cell: rounded(cell, dtype), tir.const(identity, dtype)
+    return reducer, lambda element: rounded(element, dtype), tir.const(identity, dtype)
 
 
-def _plane(x: te.Tensor) -> list[Expr]:
+def _spatial_axes(x: te.Tensor) -> list[Expr]:
     return [te.reduce_axis((0, n), f"k{i}") for i, n in enumerate(list(x.shape)[2:])]
 
 
-def _cells(x: te.Tensor) -> Expr:
+def _elements(x: te.Tensor) -> Expr:
     return math.prod((n.astype(_WIDE) for n in list(x.shape)[2:]), start=tir.const(1, _WIDE))
 
 
 def _per_plane(name: str, x: te.Tensor, term: Callable[..., Expr]) -> te.Tensor:
-    k = _plane(x)
+    k = _spatial_axes(x)
     return _compute(name, list(x.shape)[:2], lambda n, c: te.sum(term(n, c, *k), axis=k))
 
 
 def global_pool(x: te.Tensor, kind: str, keepdims: bool) -> te.Tensor:
-    (reducer, term, _), k, shape = _reducer(kind, x), _plane(x), list(x.shape)[:2]
+    (reducer, term, _), k, shape = _reducer(kind, x), _spatial_axes(x), list(x.shape)[:2]
     total = _compute("total", shape, lambda n, c: reducer(term(x(n, c, *k)), k))
 
     def result(n: Expr, c: Expr, *_: Expr) -> Expr:
-        return rounded(total(n, c) if kind == "max" else total(n, c) / _cells(x), str(x.dtype))
+        return rounded(total(n, c) if kind == "max" else total(n, c) / _elements(x), str(x.dtype))
 
     return _compute(f"global_{kind}_pool", shape + [1] * len(k) * keepdims, result)
 
@@ -67,7 +66,7 @@ def global_pool(x: te.Tensor, kind: str, keepdims: bool) -> te.Tensor:
 def _window(
     axes: Sequence[Axis], position: Sequence[Expr], taps: Sequence[Expr]
 ) -> tuple[list[Expr], Expr]:
-    """A cell that can be read, and whether it is the tap's."""
+    """An element that exists, and whether the taps read it and not padding."""
     each = list(zip(axes, position, taps, strict=True))
     conditions = [condition for axis, i, k in each for condition in axis.conditions(i, k)]
     return [nearest_input(axis, i, k) for axis, i, k in each], tir.all(tir.const(True), *conditions)
@@ -81,13 +80,11 @@ def pool(x: te.Tensor, kind: str, axes: Sequence[Axis], count_pads: bool) -> te.
     (reducer, term, missing), taps = _reducer(kind, x), reduce_axes(*(a.taps for a in axes))
 
     def reduce(n: Expr, c: Expr, *position: Expr) -> Expr:
-        cell, is_inside = _window(axes, position, taps)
-        return reducer(tir.Select(is_inside, term(x(n, c, *cell)), missing), taps)
+        element, is_inside = _window(axes, position, taps)
+        return reducer(tir.Select(is_inside, term(x(n, c, *element)), missing), taps)
 
     def result(*at: Expr) -> Expr:
-        count = math.prod(
-            divisor(axis, i, count_pads) for axis, i in zip(axes, at[2:], strict=True)
-        )
+        count = math.prod(divisor(a, i, count_pads) for a, i in zip(axes, at[2:], strict=True))
         return rounded(total(*at) if kind == "max" else total(*at) / _wide(count), str(x.dtype))
 
     total = _compute("total", _pooled_shape(x, axes), reduce)
@@ -95,17 +92,18 @@ def pool(x: te.Tensor, kind: str, axes: Sequence[Axis], count_pads: bool) -> te.
 
 
 def pool_indices(x: te.Tensor, y: te.Tensor, axes: Sequence[Axis], transposed: bool) -> te.Tensor:
-    """ONNX's `Indices`: the first cell of each window that holds its maximum, `y`."""
+    """ONNX's `Indices`: the first element of each window that holds its maximum, `y`."""
     taps, sizes = reduce_axes(*(axis.taps for axis in axes)), [axis.size for axis in axes]
     shape, dtype = _pooled_shape(x, axes), widened(str(x.dtype))
 
     def first(n: Expr, c: Expr, *position: Expr) -> Expr:
-        cell, is_inside = _window(axes, position, taps)
-        value = x(n, c, *cell).astype(dtype)
+        element, is_inside = _window(axes, position, taps)
+        value = x(n, c, *element).astype(dtype)
         is_hit = value.equal(y(n, c, *position).astype(dtype))
         is_hit = tir.any(is_hit, tir.isnan(value)) if dtype.startswith("float") else is_hit
         last = index(math.prod(sizes) - 1)
-        return te.min(tir.Select(tir.all(is_inside, is_hit), ravel(cell, sizes), last), axis=taps)
+        place = tir.Select(tir.all(is_inside, is_hit), ravel(element, sizes), last)
+        return te.min(place, axis=taps)
 
     def result(n: Expr, c: Expr, *position: Expr) -> Expr:
         within = found(n, c, *position)
@@ -130,19 +128,16 @@ def instance_norm(
     x: te.Tensor, scale: te.Tensor, bias: te.Tensor, epsilon: float, stats_dtype: str
 ) -> tuple[te.Tensor, te.Tensor, te.Tensor]:
     """The result, and the mean and the inverse standard deviation, each `[N*C]`."""
-    (images, channels, *_), cells = list(x.shape), _cells(x)
+    (images, channels, *_), elements = list(x.shape), _elements(x)
     total = _per_plane("total", x, lambda *at: _wide(x(*at)))
 
     def offset(*at: Expr) -> Expr:
-        return _wide(x(*at)) - total(*at[:2]) / cells
+        return _wide(x(*at)) - total(*at[:2]) / elements
 
     squares = _per_plane("squares", x, lambda *at: offset(*at) * offset(*at))
+    one, tiny = tir.const(1, _WIDE), tir.const(epsilon, _WIDE)
     inv_std = _compute(
-        "wide_inv_std",
-        squares.shape,
-        lambda *at: (
-            tir.const(1, _WIDE) / tir.sqrt(squares(*at) / cells + tir.const(epsilon, _WIDE))
-        ),
+        "wide_inv_std", squares.shape, lambda *at: one / tir.sqrt(squares(*at) / elements + tiny)
     )
 
     def result(*at: Expr) -> Expr:
@@ -155,7 +150,7 @@ def instance_norm(
             name, size, lambda i: rounded(value(i // channels, i % channels), stats_dtype)
         )
 
-    mean = statistic("mean", lambda n, c: total(n, c) / cells)
+    mean = statistic("mean", lambda n, c: total(n, c) / elements)
     return _compute("instance_norm", x.shape, result), mean, statistic("inv_std", inv_std)
 
 
@@ -163,13 +158,13 @@ def instance_norm_grad(
     x: te.Tensor, scale: te.Tensor, dy: te.Tensor, mean: te.Tensor, inv_std: te.Tensor
 ) -> tuple[te.Tensor, te.Tensor, te.Tensor]:
     """The mean that is given was rounded, so it is corrected first."""
-    (images, channels, *_), cells = list(x.shape), _cells(x)
+    (images, channels, *_), elements = list(x.shape), _elements(x)
 
     def offset(n: Expr, c: Expr, *position: Expr) -> Expr:
         return _wide(x(n, c, *position)) - _wide(mean(n * channels + c))
 
     def normalized(*at: Expr) -> Expr:
-        return (offset(*at) - error(*at[:2]) / cells) * _wide(inv_std(at[0] * channels + at[1]))
+        return (offset(*at) - error(*at[:2]) / elements) * _wide(inv_std(at[0] * channels + at[1]))
 
     error = _per_plane("error", x, offset)
     level = _per_plane("level", x, lambda *at: _wide(dy(*at)))
@@ -177,7 +172,7 @@ def instance_norm_grad(
 
     def dx(*at: Expr) -> Expr:
         n, c = at[:2]
-        value = _wide(dy(*at)) - (level(n, c) + normalized(*at) * slope(n, c)) / cells
+        value = _wide(dy(*at)) - (level(n, c) + normalized(*at) * slope(n, c)) / elements
         return rounded(value * _wide(scale(c)) * _wide(inv_std(n * channels + c)), str(x.dtype))
 
     def over_images(name: str, sums: te.Tensor) -> te.Tensor:

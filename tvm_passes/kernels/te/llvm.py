@@ -5,54 +5,45 @@ from __future__ import annotations
 import math
 from contextlib import suppress
 
-from ..._tvm import (
+from ..._tvm import Expr, PrimFunc, dtype_of, opaque, tir
+from ..._tvm.nodes import Load, contains, map_nodes, operator, variables_in
+from ..._tvm.schedule import (
     Block,
     BlockNode,
-    Expr,
-    Load,
     Loop,
-    PrimFunc,
     Schedule,
     ScheduleError,
-    contains,
-    dtype_of,
-    get_block,
+    blocks_of,
     lower_blocks,
-    map_nodes,
-    opaque,
     schedule_of,
-    tir,
-    variables_in,
 )
 from ..cpu.machine import Machine
 from ..cpu.tasks import MIN_LANES, PARALLEL_WORK, TASK_ROW
+from ..tir import functions as fn
 from ..tir.divisions import with_safe_divisions
 from ..tir.floats import with_exact_floats
 from ..tir.lets import without_lets
-from .llvm_arithmetic import with_our_arithmetic
-from .stages import (
-    inline_cheap,
-    is_made_by_te,
-    stages,
-    start_outside_loops,
-    without_scope_marks,
-    work,
-)
+from . import stages
+from .calls import Call
+
+_POLYNOMIALS = {"exp": fn.exp, "erf": fn.erf, "tanh": fn.tanh, "sigmoid": fn.sigmoid}
+_SCALAR_ONLY = ("sinh", "cosh")
+"""TVM fails to compile a vector of these. A library function it calls once for each lane."""
 
 
 def schedule(func: PrimFunc, machine: Machine) -> PrimFunc:
     """Stages that are hand-written loops, or that have symbolic extents, stay as they are."""
-    if not is_made_by_te(func):
+    if not stages.is_made_by_te(func):
         return func
-    inline_cheap(s := schedule_of(func))
-    for block in stages(s):
+    stages.inline_cheap(s := schedule_of(func))
+    for block in stages.of(s):
         with suppress(ScheduleError):
             _schedule_stage(s, block, machine.lanes("float32"))
-    start_outside_loops(s)
+    stages.start_outside_loops(s)
     (func,) = s.mod.functions.values()
-    func = map_nodes(without_scope_marks(func), tir.For, _one_launch)
+    func = map_nodes(stages.without_scope_marks(func), tir.For, _one_launch)
     func = map_nodes(func, tir.For, _with_true_flags)
-    func = with_safe_divisions(with_our_arithmetic(with_exact_floats(func)))
+    func = with_safe_divisions(_with_our_arithmetic(with_exact_floats(func)))
     return without_lets(lower_blocks(func)) if contains(func, tir.Let) else func
 
 
@@ -94,7 +85,7 @@ def _schedule_stage(s: Schedule, block: Block, lanes: int) -> None:
     reduced = [loop for loop, axis in axes if axis.iter_type == tir.IterVar.CommReduce]
     if len(spatial) + len(reduced) < len(axes):
         return
-    parallel = work(s, block) >= PARALLEL_WORK * lanes
+    parallel = stages.work(s, block) >= PARALLEL_WORK * lanes
     long = [(loop, axis) for loop, axis in axes if _extent(s, loop) > 1]
     columns = [(loop, axis) for loop, axis in long if axis.iter_type == tir.IterVar.DataPar][-1:]
     if not reduced or (columns and _runs_along(node, columns[0][1].var)):
@@ -147,7 +138,7 @@ def _across_terms(
     width = _vector(extent, lanes)
     if extent > 2 * lanes and width > 1 and len(s.get(block).writes) == 1:
         # TVM's rfactor fails if a stage beside this one has no loop.
-        for other in s.get_child_blocks(get_block(s, "root")):
+        for other in blocks_of(s):
             if not s.get_loops(other):
                 s.add_unit_loop(other)
         _, inner = s.split(reduced[-1], [None, width])
@@ -164,9 +155,34 @@ def _across_terms(
 def parallel_loops(func: PrimFunc) -> PrimFunc:
     """One TE compute, with its rows shared among threads. LLVM vectorises what it can."""
     s = schedule_of(func)
-    (block,) = s.get_child_blocks(get_block(s, "root"))
+    (block,) = blocks_of(s)
     axes = list(zip(s.get_loops(block), s.get(block).iter_vars, strict=True))
     outer = [loop for loop, axis in axes if axis.iter_type == tir.IterVar.DataPar][:-1]
     if outer and math.prod(int(axis.dom.extent) for _, axis in axes) >= MIN_LANES * PARALLEL_WORK:
         s.parallel(s.fuse(*outer))
     return with_safe_divisions(lower_blocks(s.mod["main"]))
+
+
+def _with_our_arithmetic(func: PrimFunc) -> PrimFunc:
+    """Vectorised functions, and NaN as our kernels keep it. A schedule needs TVM's own maximum,
+    so this comes after."""
+    func = map_nodes(map_nodes(func, Call, _vectorisable), BlockNode, stages.from_infinity)
+    return map_nodes(func, (tir.Max, tir.Min), _keeping_nan)
+
+
+def _vectorisable(call: Expr) -> Expr:
+    name = operator(call)
+    if name in _SCALAR_ONLY:
+        wide = call.args[0].astype("float64")
+        return tir.call_pure_extern("float64", name, wide).astype(dtype_of(call))
+    if name in _POLYNOMIALS and dtype_of(call) == "float32":
+        return _POLYNOMIALS[name](*call.args)
+    return call
+
+
+def _keeping_nan(node: Expr) -> Expr:
+    """TVM's own maximum keeps or drops a NaN by which side it is on."""
+    if dtype_of(node) not in ("float32", "float64"):
+        return node
+    intrinsic = "llvm.maximum" if isinstance(node, tir.Max) else "llvm.minimum"
+    return tir.call_llvm_pure_intrin(dtype_of(node), intrinsic, node.a, node.b)

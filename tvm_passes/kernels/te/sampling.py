@@ -16,7 +16,7 @@ from tvm import te
 
 from ..._tvm import Expr, dtype_of, index, tir
 from ..tir import functions as fn
-from ..tir.builder import Code
+from ..tir.builder import Builder
 from ..tir.indexing import unravel
 
 MOST_SAMPLES = 1 << 24
@@ -103,7 +103,7 @@ def _over_bins(one_bin: Callable[..., None]) -> Callable[..., te.Tensor]:
         shape = [boxes.shape[0], x.shape[1], *map(index, bins)]
 
         def loops(inputs: Sequence[tir.Buffer], outputs: Sequence[tir.Buffer]) -> tir.Stmt:
-            code = Code(scope="local")
+            code = Builder(scope="local")
             with code.loop(math.prod(shape), tir.ForKind.PARALLEL) as i:
                 one_bin(code, outputs[0], unravel(i, shape), inputs, bins, **options)
             return code.close()
@@ -115,7 +115,7 @@ def _over_bins(one_bin: Callable[..., None]) -> Callable[..., te.Tensor]:
 
 @_over_bins
 def roi_align(
-    code: Code,
+    code: Builder,
     out: tir.Buffer,
     at: tuple[Expr, ...],
     buffers: Sequence[tir.Buffer],
@@ -136,9 +136,8 @@ def roi_align(
         corners = (boxes[box, k] * tir.const(scale, dtype) for k in (1 - axis, 3 - axis))
         start, end = (corner - 0.5 * is_shifted for corner in corners)
         size = x.shape[2 + axis].astype(dtype)
-        width = hold(
-            (end - start if is_shifted else fn.at_least(end - start, 1)) / float(bins[axis])
-        )
+        extent = end - start if is_shifted else fn.at_least(end - start, 1)
+        width = hold(extent / float(bins[axis]))
         count = fn.like(samples, width) if samples else _between(tir.ceil(width), 0, MOST_SAMPLES)
         counts.append(count := hold(count))
         origin = hold(start + position[axis].astype(dtype) * width)
@@ -167,7 +166,7 @@ def roi_align(
 
 @_over_bins
 def max_roi_pool(
-    code: Code,
+    code: Builder,
     out: tir.Buffer,
     at: tuple[Expr, ...],
     buffers: Sequence[tir.Buffer],

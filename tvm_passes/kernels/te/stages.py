@@ -1,34 +1,24 @@
-"""What the schedules of TVM's own operators share, whatever the back end."""
+"""What the fallback schedules for llvm and for cuda share. A stage is one TE compute's block."""
 
 from __future__ import annotations
 
 import math
 from contextlib import suppress
 
-from ..._tvm import (
-    Block,
-    BlockNode,
-    Expr,
-    Load,
-    PrimFunc,
-    Schedule,
-    ScheduleError,
-    dtype_of,
-    get_block,
-    map_nodes,
-    tir,
-)
+from ..._tvm import Expr, PrimFunc, dtype_of, tir
+from ..._tvm.nodes import Load, map_nodes
+from ..._tvm.schedule import Block, BlockNode, Schedule, ScheduleError, blocks_of
 
 
 def is_made_by_te(func: PrimFunc) -> bool:
     return hasattr(func.body, "block") and func.body.block.name_hint == "root"
 
 
-def stages(s: Schedule) -> list[Block]:
-    blocks = s.get_child_blocks(get_block(s, "root"))
+def of(s: Schedule) -> list[Block]:
+    """The stages that have fixed, whole loops."""
     return [
         block
-        for block in blocks
+        for block in blocks_of(s)
         if s.get(block).iter_vars
         and len(s.get_loops(block)) == len(s.get(block).iter_vars)
         and all(_is_positive(s.get(loop).extent) for loop in s.get_loops(block))
@@ -51,7 +41,7 @@ def _is_worth_inlining(s: Schedule, block: Block) -> bool:
 
 
 def inline_cheap(s: Schedule) -> None:
-    for block in stages(s):
+    for block in of(s):
         if _is_worth_inlining(s, block):
             with suppress(ScheduleError):
                 s.compute_inline(block)
@@ -59,7 +49,7 @@ def inline_cheap(s: Schedule) -> None:
 
 def start_outside_loops(s: Schedule) -> None:
     """TVM sets a reduction's start in its first iteration, which a symbolic loop may not have."""
-    for block in s.get_child_blocks(get_block(s, "root")):
+    for block in blocks_of(s):
         axes = [axis for axis in s.get(block).iter_vars if axis.iter_type == tir.IterVar.CommReduce]
         if s.get(block).init is not None and not all(_is_positive(a.dom.extent) for a in axes):
             s.decompose_reduction(block, s.get_loops(block)[-len(axes)])

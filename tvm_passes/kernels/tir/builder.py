@@ -8,13 +8,13 @@ from dataclasses import dataclass
 from functools import partial
 
 from ..._tvm import NO_ALIAS, Analyzer, Expr, PrimFunc, allocating, buffer, dtype_of, index, tir
-from ..specs.array import Array, widened
+from ..specs import Array, widened
 from .functions import rounded
 from .indexing import Point, ravel
 
 
 def flat_index(memory: tir.Buffer, position: Expr) -> tuple[Expr, ...]:
-    """Running past the last axis reaches the same element with no division."""
+    """The index of a row-major position. It runs past the last axis, and so needs no division."""
     return (*[index(0)] * (len(memory.shape) - 1), index(position))
 
 
@@ -42,7 +42,7 @@ class Memory:
 
 @dataclass(frozen=True, eq=False)
 class Vector:
-    """Neighbours in a buffer. A local one is kept in registers if `start` is a constant."""
+    """Contiguous elements of a buffer. A local one stays in registers if `start` is a constant."""
 
     buffer: tir.Buffer
     lanes: int
@@ -55,7 +55,7 @@ class Vector:
         return flat_index(self.buffer, self.start + lane)
 
 
-class Code:
+class Builder:
     """Emits statements in the order in which its methods are called, and loops as `with` blocks."""
 
     def __init__(self, scope: str = "") -> None:
@@ -94,9 +94,8 @@ class Code:
         self.emit(wrap(self.close()))
 
     def when(self, condition: Expr) -> AbstractContextManager[None]:
-        return self.nested(
-            lambda body: body if condition is True else tir.IfThenElse(condition, body, None)
-        )
+        branch = partial(tir.IfThenElse, condition, else_case=None)
+        return self.nested((lambda body: body) if condition is True else branch)
 
     def otherwise(self) -> AbstractContextManager[None]:
         """The other branch of the `when` that has just ended."""

@@ -7,7 +7,8 @@ upsampling, in a fused loop, is enough. It leaves alone an index that it cannot 
 
 from __future__ import annotations
 
-from ..._tvm import Expr, PrimFunc, contains, dtype_of, map_nodes, opaque, tir
+from ..._tvm import Expr, PrimFunc, dtype_of, opaque, tir
+from ..._tvm.nodes import contains, map_nodes
 
 
 def with_safe_divisions(func: PrimFunc) -> PrimFunc:

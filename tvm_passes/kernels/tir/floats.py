@@ -9,7 +9,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from ..._tvm import Expr, PrimFunc, dtype_of, map_nodes, opaque, tir
+from ..._tvm import Expr, PrimFunc, dtype_of, opaque, tir
+from ..._tvm.nodes import map_nodes
 from .functions import let
 
 _FLOATS = ("float32", "float64")

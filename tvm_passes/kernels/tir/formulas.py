@@ -5,11 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from ..._tvm import Expr, index, tir
-from ..specs.array import Array, widened
-from ..specs.formula import Formula
-from ..specs.source import Remap, Repeat, Source, Spread, Subsample
+from ..specs import Array, Formula, Remap, Shape, Source, widened
+from ..specs.source import InsertZeros, Repeat, Subsample
 from . import functions as fn
-from .builder import Code, Memory
+from .builder import Builder, Memory
 from .floats import difference, hidden_zero
 from .indexing import Point, clamped
 
@@ -72,10 +71,12 @@ def evaluate(
 class Output:
     """A kernel's output and its epilogue. Making one declares the arguments for both."""
 
-    def __init__(self, code: Code, epilogue: Formula, array: Array) -> None:
-        self.code, self.epilogue, self.array = code, epilogue, array
+    def __init__(self, code: Builder, epilogue: Formula, like: Array, shape: Shape = ()) -> None:
+        """The output has the layout of `like`, and its shape unless another is given."""
+        self.code, self.epilogue = code, epilogue
+        self.array = like.like(shape or like.shape, epilogue.dtype)
         self.operands = code.arguments(epilogue.operands, "y")
-        self.memory = code.argument(array, "output")
+        self.memory = code.argument(self.array, "output")
 
     def write(self, point: Point, result: Expr) -> None:
         self.code.write(self.memory, point, evaluate(self.epilogue, self.operands, point, result))
@@ -88,7 +89,7 @@ def _origin(remap: Remap, axis: int, size: int, i: Expr) -> tuple[Expr, list[Exp
             return i // remap.factors[axis], []
         case Subsample():
             return i * remap.strides[axis], []
-        case Spread():
+        case InsertZeros():
             stride = remap.strides[axis]
             return i // stride, [(i % stride).equal(0)] * (stride > 1)
     before, after = remap.widths[axis]

@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from ..._tvm import Expr, dtype_of, tir
-from ..specs.array import widened
+from ..specs import widened
 
 _LN2_HIGH = 355 / 512
 """Near ln 2, and short enough for its product with any exponent to be exact."""
@@ -78,7 +78,7 @@ def lowest(dtype: str) -> float:
 def reduction(
     kind: str, dtype: str, in_vectors: bool = False
 ) -> tuple[Callable[[Expr, Expr], Expr], float]:
-    """How a pool of a kind combines two cells, and the identity of that."""
+    """How a pool of a kind combines two elements, and the identity of that."""
     if kind == "average":
         return (lambda a, b: a + b), 0
     if not dtype.startswith("float"):
@@ -142,9 +142,8 @@ def sigmoid(x: Expr) -> Expr:
 
     def reduced(t: Expr, biased: Expr) -> Expr:
         near_one = let(biased - (_ROUNDING + 127), lambda n: _exp_of_rest(t, n))
-        return 1.0 / (
-            near_one * tir.reinterpret("float32", tir.reinterpret("int32", biased) << 23) + 1.0
-        )
+        power = tir.reinterpret("float32", tir.reinterpret("int32", biased) << 23)
+        return 1.0 / (near_one * power + 1.0)
 
     def clamped(t: Expr) -> Expr:
         return let(t * (1 / math.log(2)) + (_ROUNDING + 127), lambda biased: reduced(t, biased))

@@ -7,8 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ..._tvm import Expr, index, tir
-from ..specs.array import Array, Shape
-from ..specs.pool import Axis
+from ..specs import Array, Axis, Shape
 
 
 def unravel(flat: Expr, sizes: Sequence[int]) -> tuple[Expr, ...]:
@@ -55,7 +54,7 @@ class Point:
     """A position in a logical tensor. The coordinate of axis 1 may be a `Lane`."""
 
     coordinates: tuple[Expr | Lane, ...]
-    plane: Shape | None = None
+    spatial: Shape | None = None
     """If set, the last coordinate is a row-major position in these trailing axes."""
 
     @staticmethod
@@ -67,21 +66,20 @@ class Point:
         return Point((n, Lane(block, lane, array.block), *position))
 
     def spelled_out(self) -> tuple[Expr | Lane, ...]:
-        if self.plane is None:
+        if self.spatial is None:
             return self.coordinates
-        return (*self.coordinates[:-1], *unravel(self.coordinates[-1], self.plane))
+        return (*self.coordinates[:-1], *unravel(self.coordinates[-1], self.spatial))
 
     def index(self, array: Array, *, broadcast: bool = False) -> tuple[Expr, ...]:
         """The stored index of this position. `broadcast` follows numpy's rules."""
         at, sizes, block = self.spelled_out(), array.shape, array.block
-        if self.plane and sizes[-(rank := len(self.plane)) :] == self.plane:
+        if self.spatial and sizes[-(rank := len(self.spatial)) :] == self.spatial:
             # Running past the last axis reaches the same element with no division.
             at = (*self.coordinates[:-1], *[0] * (rank - 1), self.coordinates[-1])
             sizes = (*sizes[:-rank], *[0] * rank)
         if broadcast:
-            at = tuple(
-                0 if n == 1 else i for n, i in zip(sizes, at[len(at) - len(sizes) :], strict=True)
-            )
+            axes = zip(sizes, at[len(at) - len(sizes) :], strict=True)
+            at = tuple(0 if n == 1 else i for n, i in axes)
         if block == 1 or array.last:
             flat = tuple(channel_of(i, n) for i, n in zip(at, array.shape, strict=True))
             return (flat[0], *flat[2:], flat[1]) if array.last else flat
@@ -102,19 +100,19 @@ def channel_of(coordinate: Expr | Lane, extent: int) -> Expr:
 
 def nearest_input(axis: Axis, position: Expr, tap: Expr) -> Expr:
     """The element that a pool's tap reads or, for a tap in the padding, one that exists."""
-    element = index(axis.cell(position, tap))
+    element = index(axis.input_at(position, tap))
     return clamped(element, axis.end(position) - 1) if axis.conditions(position, tap) else element
 
 
 def divisor(axis: Axis, position: Expr, count_pads: bool) -> Expr:
     """What an average divides by. The elements that `ceil_mode` adds are never counted."""
-    start, step = index(axis.cell(position, 0)), axis.dilation
+    start, step = index(axis.input_at(position, 0)), axis.dilation
     if not axis.stride:
         return axis.end(position) - start
     low, high = (-axis.before, axis.size + axis.after) if count_pads else (0, axis.size)
     first, end = index(0), index(axis.taps)
     if -axis.before < low:
         first = tir.max(first, (low - start + step - 1) // step)
-    if axis.cell(axis.output - 1, axis.taps - 1) >= high:
+    if axis.input_at(axis.output - 1, axis.taps - 1) >= high:
         end = tir.min(end, (high - start + step - 1) // step)
     return tir.max(end - first, index(0))

@@ -7,20 +7,8 @@ other code out of the `Let`'s reach.
 
 from __future__ import annotations
 
-from ..._tvm import (
-    Call,
-    Expr,
-    PrimFunc,
-    allocating,
-    buffer,
-    contains,
-    dtype_of,
-    index,
-    map_nodes,
-    operator,
-    substituted,
-    tir,
-)
+from ..._tvm import Expr, PrimFunc, allocating, buffer, dtype_of, index, tir
+from ..._tvm.nodes import Call, contains, map_nodes, operator, substituted
 
 
 def without_lets(func: PrimFunc, scope: str = "") -> PrimFunc:

@@ -1,6 +1,6 @@
-"""The arithmetic of the kernels in `planes.py`, for one lane. A back end puts loops around it.
+"""Global pools, instance norm and its gradient, for one lane. A back end adds the loops.
 
-A lane adds up `terms` over a short chunk of the plane, in the working dtype. Each chunk's sums are
+A lane adds up `terms` over a short chunk of the plane, in the `widened` dtype. A chunk's sums are
 `merged` into float64 totals, so that the error does not grow with the plane. From the totals come
 the `coefficients` with which the plane is written.
 """
@@ -11,53 +11,51 @@ import math
 from collections.abc import Sequence
 
 from ..._tvm import Expr, index, tir
-from ..specs.array import Array, widened
-from ..specs.formula import Formula
-from ..specs.reductions import GlobalPool, InstanceNorm, InstanceNormGrad
+from ..specs import Array, Formula, GlobalPool, InstanceNorm, InstanceNormGrad, widened
 from . import functions as fn
-from .builder import Code, Memory
+from .builder import Builder, Memory
 from .formulas import Output, read_source
 from .indexing import Point, channel_of
 
 Exprs = Sequence[Expr]
 
 
-class Sweep:
+class PlaneReduction:
     """Making one declares the kernel's arguments. A `channel` is a point with two coordinates."""
 
     name: str
     inputs: list[Memory]
     output: Output
     count = 1
-    """Sums."""
+    """How many sums it keeps."""
     streams = 1
-    """Values that `read` gives."""
+    """How many values `read` gives."""
     factors = 0
-    """Coefficients. With none the plane is not written, and all the results come from `record`."""
-    span = 1
+    """How many coefficients. With none the plane is not written, and `record` gives all results."""
+    group_size = 1
     kind = "average"
     """Or "max": how sums are combined."""
     records = True
     concludes = False
 
-    def __init__(self, code: Code, array: Array) -> None:
+    def __init__(self, code: Builder, array: Array) -> None:
         self.code, self.array = code, array
         self.dtype = widened(array.dtype)
         self.size = math.prod(array.shape[2:])
 
     def read(self, point: Point) -> list[Expr]:
-        """The inputs there."""
+        """The value of each input at `point`."""
         raise NotImplementedError
 
-    def centre(self, channel: Point, cells: Exprs) -> list[Expr]:
-        """What a chunk measures its terms from, given the first input at some of its cells."""
+    def centre(self, channel: Point, elements: Exprs) -> list[Expr]:
+        """The value that a chunk subtracts from its terms, given some of its first input."""
         return []
 
     def terms(self, inputs: Exprs, centre: Exprs) -> Exprs:
         return inputs
 
     def merged(self, channel: Point, sums: Exprs, rows: Expr, centre: Exprs) -> Exprs:
-        """What a chunk of `rows` cells adds to the totals."""
+        """What a chunk of `rows` elements adds to the totals."""
         return sums
 
     def record(self, channel: Point, totals: Exprs) -> None:
@@ -73,7 +71,7 @@ class Sweep:
         """Called for each channel, if it `concludes`, once every plane is recorded."""
 
     def averaged(self, total: Expr) -> Expr:
-        return total * fn.like(1 / (self.size * self.span), total)
+        return total * fn.like(1 / (self.size * self.group_size), total)
 
     @property
     def writes(self) -> bool:
@@ -83,12 +81,12 @@ class Sweep:
         return "float64"
 
 
-class _GlobalPool(Sweep):
-    def __init__(self, spec: GlobalPool, code: Code) -> None:
+class _GlobalPool(PlaneReduction):
+    def __init__(self, spec: GlobalPool, code: Builder) -> None:
         super().__init__(code, spec.source.array)
         self.spec, self.name, self.kind = spec, spec.name, spec.kind
         self.inputs = code.arguments(spec.source.formula.operands, "x")
-        self.output = Output(code, spec.epilogue, self.array.like(spec.shape, spec.epilogue.dtype))
+        self.output = Output(code, spec.epilogue, self.array, spec.shape)
 
     def total_dtype(self, chunks: int) -> str:
         return self.dtype if chunks == 1 or self.kind == "max" else "float64"
@@ -101,25 +99,25 @@ class _GlobalPool(Sweep):
         self.output.write(point, totals[0] if self.kind == "max" else self.averaged(totals[0]))
 
 
-def recentred(code: Code, sums: Exprs, count: Expr, shift: Expr) -> Exprs:
+def recentred(code: Builder, sums: Exprs, count: Expr, shift: Expr) -> Exprs:
     """The sums of `x + shift` and of its square, from those of `x` and its square."""
     shift = code.hold(shift)
     moved = code.hold(sums[0] + count * shift)
     return moved, sums[1] + (sums[0] + moved) * shift
 
 
-class Normalizing(Sweep):
-    """A chunk's moments are taken around the mean of a few of its cells, so that a large mean
-    cancels before anything is squared. They move to the group's first cell in float64."""
+class Normalization(PlaneReduction):
+    """A chunk's moments are taken around the mean of a few of its elements, so that a large mean
+    cancels before anything is squared. They move to the group's first element in float64."""
 
     count, factors = 2, 3
 
-    def __init__(self, spec: InstanceNorm, code: Code, in_place: bool = False) -> None:
+    def __init__(self, spec: InstanceNorm, code: Builder, in_place: bool = False) -> None:
         super().__init__(code, spec.source.array)
-        self.spec, self.name, self.span = spec, spec.name, spec.span
+        self.spec, self.name, self.group_size = spec, spec.name, spec.group_size
         inputs = [] if in_place else code.arguments(spec.source.formula.operands, "x")
         self.scale, self.bias = code.arguments([spec.scale, spec.bias], "affine")
-        self.output = Output(code, spec.epilogue, self.array.like(spec.shape, spec.epilogue.dtype))
+        self.output = Output(code, spec.epilogue, self.array, spec.shape)
         self.inputs = inputs or [self.output.memory]
         stats = [Array(spec.shape[:2], spec.stats_dtype)] * 2 if spec.stats_dtype else []
         self.stats, self.records = code.arguments(stats, "stats"), bool(stats)
@@ -127,8 +125,8 @@ class Normalizing(Sweep):
     def read(self, point: Point) -> list[Expr]:
         return [read_source(self.spec.source, self.inputs, point)]
 
-    def centre(self, channel: Point, cells: Exprs) -> list[Expr]:
-        return [sum(cells[1:], cells[0]) * fn.like(1 / len(cells), cells[0])]
+    def centre(self, channel: Point, elements: Exprs) -> list[Expr]:
+        return [sum(elements[1:], elements[0]) * fn.like(1 / len(elements), elements[0])]
 
     def terms(self, inputs: Exprs, centre: Exprs) -> Exprs:
         offset = self.code.hold(inputs[0] - centre[0])
@@ -136,7 +134,8 @@ class Normalizing(Sweep):
 
     def _origin(self, channel: Point) -> Expr:
         n, c = channel.coordinates
-        first = c if self.span == 1 else channel_of(c, self.array.shape[1]) // self.span * self.span
+        size = self.group_size
+        first = c if size == 1 else channel_of(c, self.array.shape[1]) // size * size
         (value,) = self.read(Point((n, first, index(0)), self.array.shape[2:]))
         return value.astype("float64")
 
@@ -168,7 +167,7 @@ class Normalizing(Sweep):
         self.output.write(point, (inputs[0] - mean) * gain + shift)
 
 
-class _InstanceNormGrad(Sweep):
+class _InstanceNormGrad(PlaneReduction):
     """With `z = (x - mean) * inv_std`: `dx = scale * inv_std * (dy - E[dy] - z * E[dy * z])`.
 
     The mean that is given was rounded, so the sum of `x - mean` is taken too, to correct it.
@@ -176,7 +175,7 @@ class _InstanceNormGrad(Sweep):
 
     count, streams, factors, concludes = 3, 2, 4, True
 
-    def __init__(self, spec: InstanceNormGrad, code: Code) -> None:
+    def __init__(self, spec: InstanceNormGrad, code: Builder) -> None:
         super().__init__(code, spec.x)
         self.name = spec.name
         given = code.arguments([spec.x, spec.scale, spec.dy, spec.mean, spec.inv_std], "x")
@@ -189,7 +188,7 @@ class _InstanceNormGrad(Sweep):
     def read(self, point: Point) -> list[Expr]:
         return [memory.read(point).astype(self.dtype) for memory in self.inputs]
 
-    def centre(self, channel: Point, cells: Exprs) -> list[Expr]:
+    def centre(self, channel: Point, elements: Exprs) -> list[Expr]:
         return [self.mean.read(channel).astype(self.dtype)]
 
     def terms(self, inputs: Exprs, centre: Exprs) -> Exprs:
@@ -226,13 +225,13 @@ class _InstanceNormGrad(Sweep):
             self.code.write(vector, Point((channel,)), total[0])
 
 
-PlaneSpec = GlobalPool | InstanceNorm | InstanceNormGrad
+ReductionSpec = GlobalPool | InstanceNorm | InstanceNormGrad
 
 
-def sweep_of(spec: PlaneSpec, code: Code) -> Sweep:
+def reduction_of(spec: ReductionSpec, code: Builder) -> PlaneReduction:
     match spec:
         case GlobalPool():
             return _GlobalPool(spec, code)
         case InstanceNorm():
-            return Normalizing(spec, code)
+            return Normalization(spec, code)
     return _InstanceNormGrad(spec, code)

@@ -11,10 +11,10 @@ from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 
 from ..._tvm import Expr, tir
-from ..specs.array import Array
-from ..specs.recurrent import GATES, LANES, Recurrent
+from ..specs import Array, Recurrent
+from ..specs.recurrent import GATES, LANES
 from . import functions as fn
-from .builder import Code
+from .builder import Builder
 
 ACTIVATIONS: dict[str, tuple[Callable[..., Expr], tuple[float, ...]]] = {
     "affine": (lambda a, b, x: x * a + b, (1, 0)),
@@ -39,7 +39,7 @@ sees what all have written."""
 class Recurrence:
     """Making one declares the kernel's arguments. A thread takes `width` units at a time."""
 
-    def __init__(self, code: Code, spec: Recurrent, width: int) -> None:
+    def __init__(self, code: Builder, spec: Recurrent, width: int) -> None:
         self.code, self.spec, self.width = code, spec, width
         ways, blocks, gates = len(spec.directions), spec.blocks, GATES[spec.kind]
         shapes = (

@@ -6,8 +6,8 @@ import math
 
 from ..._tvm import Expr, PrimFunc, index, sealed, tir
 from ..kernel import CPU_ONLY
-from ..specs.array import Array
-from .builder import Code
+from ..specs import Array
+from .builder import Builder
 
 
 def suppression(images: int, classes: int, boxes: int, most: int) -> PrimFunc:
@@ -15,7 +15,7 @@ def suppression(images: int, classes: int, boxes: int, most: int) -> PrimFunc:
 
     Each row of the result is (image, class, box). A last row is the shape of those that are used.
     """
-    code, last, gone = Code(), images * classes * most, tir.const(-math.inf, "float32")
+    code, last, gone = Builder(), images * classes * most, tir.const(-math.inf, "float32")
     corners = code.argument(Array((images, boxes, 4), "float32"), "corners")
     scores = code.argument(Array((images, classes, boxes), "float32"), "scores")
     settings = [Array((), dtype) for dtype in ("int64", "float32", "float32")]

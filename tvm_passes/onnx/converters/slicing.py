@@ -11,7 +11,7 @@ from tvm import relax, te
 from ... import limits
 from ..._tvm import Expr, index, tir
 from ...kernels.tir import functions as fn
-from ...relax.values import PAD_MODES
+from ...relax.op_names import PAD_MODES
 from ..node import Node, Value, as_expr, const, dims_of, int64, is_empty, take, unless
 from .dynamic import size_along, symbolic
 

@@ -7,15 +7,8 @@ import tvm
 from tvm import relax
 
 from ..graph import Graph, rule_pass
-from ..values import (
-    ADAPTIVE_POOLS,
-    AVERAGE_POOLS,
-    CONVS,
-    MAX_POOLS,
-    TRANSPOSED_CONVS,
-    ints,
-    plane_letters,
-)
+from ..op_names import ADAPTIVE_POOLS, AVERAGE_POOLS, CONVS, MAX_POOLS, TRANSPOSED_CONVS
+from ..values import ints, spatial_letters
 from .transposes import cancel_transposes
 
 
@@ -32,23 +25,15 @@ def _conv_layout(graph: Graph, var: relax.Var) -> relax.Expr | None:
     if not (call := graph.call(var, *CONVS, *TRANSPOSED_CONVS)):
         return None
     a, transposed = call.attrs, call.name in TRANSPOSED_CONVS
-    plane = plane_letters(len(a.strides))
+    spatial = spatial_letters(len(a.strides))
     have = str(a.data_layout), str(a.kernel_layout), str(a.out_layout)
-    want = "NC" + plane, ("IO" if transposed else "OI") + plane, "NC" + plane
+    want = "NC" + spatial, ("IO" if transposed else "OI") + spatial, "NC" + spatial
     if have == want or list(map(sorted, have)) != list(map(sorted, want)):
         return None
     x, w = (_permuted(call.args[i], have[i], want[i]) for i in range(2))
     options = {"output_padding": ints(a.output_padding)} if transposed else {}
-    y = getattr(relax.op.nn, call.name)(
-        x,
-        w,
-        strides=ints(a.strides),
-        padding=ints(a.padding),
-        dilation=ints(a.dilation),
-        groups=a.groups,
-        out_dtype=a.out_dtype,
-        **options,
-    )
+    options |= {name: ints(getattr(a, name)) for name in ("strides", "padding", "dilation")}
+    y = getattr(relax.op.nn, call.name)(x, w, groups=a.groups, out_dtype=a.out_dtype, **options)
     return _permuted(y, want[2], have[2])
 
 
@@ -56,7 +41,7 @@ def _pool_layout(graph: Graph, var: relax.Var) -> relax.Expr | None:
     if not (call := graph.call(var, *MAX_POOLS, *AVERAGE_POOLS, *ADAPTIVE_POOLS)):
         return None
     a, name = call.attrs, call.name
-    have, want = (str(a.layout), str(a.out_layout)), "NC" + plane_letters(int(name[-2]))
+    have, want = (str(a.layout), str(a.out_layout)), "NC" + spatial_letters(int(name[-2]))
     if have == (want, want) or any(sorted(layout) != sorted(want) for layout in have):
         return None
     if name in ADAPTIVE_POOLS:
@@ -75,6 +60,6 @@ def _norm_layout(graph: Graph, var: relax.Var) -> relax.Expr | None:
     order = [0, int(a.channel_axis) % rank, *sorted(axis % rank for axis in ints(a.axes))]
     if order == list(range(rank)) or sorted(order) != list(range(rank)):
         return None
-    x, plane = relax.op.permute_dims(call.args[0], order), list(range(2, rank))
-    y = relax.op.nn.instance_norm(x, *call.args[1:], 1, plane, a.epsilon, a.center, a.scale)
+    x, spatial = relax.op.permute_dims(call.args[0], order), list(range(2, rank))
+    y = relax.op.nn.instance_norm(x, *call.args[1:], 1, spatial, a.epsilon, a.center, a.scale)
     return relax.op.permute_dims(y, np.argsort(order).tolist())

@@ -14,7 +14,8 @@ from tvm import relax
 from ...kernels.tir.formulas import OPERATORS
 from ..constants import to_relax
 from ..graph import Graph, function_pass, map_blocks
-from ..values import ADAPTIVE_POOLS, AVERAGE_POOLS, NARROW_FLOATS, RESHAPES, dtype
+from ..op_names import ADAPTIVE_POOLS, AVERAGE_POOLS, RESHAPES
+from ..values import NARROW_FLOATS, dtype
 
 _ARITHMETIC = (
     *OPERATORS,
@@ -23,11 +24,11 @@ _ARITHMETIC = (
     *("asin", "acos", "atan", "asinh", "acosh", "atanh", "mod", "floor_mod", "floor_divide"),
     *("sum", "mean", "prod", "max", "min", "variance", "std", "softmax", "log_softmax"),
 )
-_CARRYING = (
+_PASSING_ON = (
     *(*RESHAPES, "permute_dims", "broadcast_to", "strided_slice", "take", "repeat", "flip", "pad"),
     *(*AVERAGE_POOLS, *ADAPTIVE_POOLS),
 )
-"""These are part of a run only if it goes on before and after them."""
+"""Operators that are part of a float32 run only if it goes on before and after them."""
 _COMPARISONS = ("equal", "not_equal", "less", "less_equal", "greater", "greater_equal", "isnan")
 """These see a value as it would be stored, and the run goes on for its other readers."""
 
@@ -52,7 +53,7 @@ class _Runs:
         self.stored: set[relax.Expr] = set()
         """Values that a convolution or the like reads. All readers then share that one tensor."""
         for var, call in reversed(graph.calls.items()):
-            passes_on = call.name in _CARRYING and var not in self.stored
+            passes_on = call.name in _PASSING_ON and var not in self.stored
             if call.name not in (*_ARITHMETIC, *_COMPARISONS, "astype") and not passes_on:
                 self.stored.update(graph.inputs[var])
 
@@ -84,7 +85,7 @@ class _Runs:
                 yield relax.VarBinding(var, relax.Call(call.op, [*map(rounded, call.args)]))
             elif _is_narrow(var) and (
                 call.name in _ARITHMETIC
-                or (call.name in _CARRYING and goes_on and call.args[0] in wide)
+                or (call.name in _PASSING_ON and goes_on and call.args[0] in wide)
             ):
                 args = [wide[x] if x in wide else rounded(x) for x in call.args]
                 twin = kind(var.name, relax.TensorType(var.ty.shape, "float32", ndim=_rank(var)))

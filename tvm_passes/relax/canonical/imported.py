@@ -15,7 +15,7 @@ from tvm import relax, te, topi
 
 from ..constants import to_relax
 from ..graph import Graph
-from ..values import dtype, is_plane, is_static, shape
+from ..values import are_spatial, dtype, is_static, shape
 
 _PADS = {
     "pad": ("constant", partial(topi.nn.pad, pad_value=0.0)),
@@ -68,15 +68,15 @@ def spelled_instance_norm(graph: Graph, var: relax.Var) -> relax.Expr | None:
     centred, root = graph.call(divide.args[0], "subtract"), graph.call(divide.args[1], "sqrt")
     if not centred or not root or not (add := graph.call(root.args[0], "add")):
         return None
-    x, epsilon, plane = centred.args[0], graph.constant(add.args[1]), list(range(2, var.ty.ndim))
+    x, epsilon, spatial = centred.args[0], graph.constant(add.args[1]), list(range(2, var.ty.ndim))
     for statistic in graph.call(centred.args[1], "mean"), graph.call(add.args[0], "variance"):
         if not statistic or not statistic.args[0].same_as(x) or not statistic.attrs.keepdims:
             return None
-        if not is_plane(statistic.attrs.axis, x):
+        if not are_spatial(statistic.attrs.axis, x):
             return None
     if epsilon is None or epsilon.size != 1 or shape(x) != shape(var):
         return None
     ones = np.ones(shape(x)[1], dtype(x))
     return relax.op.nn.instance_norm(
-        x, to_relax(ones), to_relax(0 * ones), 1, plane, epsilon.item()
+        x, to_relax(ones), to_relax(0 * ones), 1, spatial, epsilon.item()
     )

@@ -5,11 +5,11 @@ from __future__ import annotations
 import tvm
 from tvm import relax
 
-from ..._tvm import operator
+from ..._tvm.nodes import operator
 from ...fold.affine import along
 from ..constants import to_relax
 from ..graph import Graph, rule_pass
-from ..values import is_plane, is_static, shape, static_shape
+from ..values import are_spatial, is_static, shape, static_shape
 from .imported import legalized_clip, legalized_pad, spelled_instance_norm
 
 
@@ -19,13 +19,9 @@ def fold_constants() -> tvm.transform.Pass:
 
 def canonicalize() -> tvm.transform.Pass:
     imported = legalized_clip, legalized_pad, spelled_instance_norm
-    return tvm.transform.Sequential(
-        [
-            rule_pass("Canonicalize", _nearest_resize, _prelu, _split, *imported),
-            relax.transform.CanonicalizeBindings(),
-            rule_pass("GroupNorm", _group_norm),
-        ]
-    )
+    first = rule_pass("Canonicalize", _nearest_resize, _prelu, _split, *imported)
+    last = rule_pass("GroupNorm", _group_norm)
+    return tvm.transform.Sequential([first, relax.transform.CanonicalizeBindings(), last])
 
 
 def _constant(graph: Graph, var: relax.Var) -> relax.Expr | None:
@@ -38,7 +34,7 @@ _REPEATING_MODES = {
     "half_pixel": ("round", "round_prefer_floor", "round_prefer_ceil"),
     "pytorch_half_pixel": ("round", "round_prefer_floor", "round_prefer_ceil"),
 }
-"""The roundings with which each coordinate mode, at a whole factor, takes cell `i // factor`."""
+"""The roundings with which each coordinate mode, at a whole factor, takes element `i // factor`."""
 
 
 def _nearest_resize(graph: Graph, var: relax.Var) -> relax.Expr | None:
@@ -67,7 +63,7 @@ def _group_norm(graph: Graph, var: relax.Var) -> relax.Expr | None:
         return None
     (grouped, *vectors), a = norm.args, norm.attrs
     (images, channels), groups = shape(var)[:2], shape(grouped)[1]
-    if a.channel_axis % grouped.ty.ndim != 1 or not is_plane(a.axes, grouped):
+    if a.channel_axis % grouped.ty.ndim != 1 or not are_spatial(a.axes, grouped):
         return None
     if images != shape(grouped)[0] or channels % groups:
         return None

@@ -1,8 +1,8 @@
 """Cancel the transposes between the layers of a channels-last model.
 
-A transpose to channels-last has a twin: its argument, which is the same value channels-first. An
-operator on a value with a twin can compute its own twin instead, and so on until a transpose back
-needs nothing but the twin. The transposes that are then unused are dropped.
+A value's twin is the same value channels-first. A transpose to channels-last has one: its argument.
+An operator on a value with a twin can compute its own twin instead, and so on until a transpose
+back needs nothing but the twin. The transposes that are then unused are dropped.
 """
 
 from __future__ import annotations
@@ -16,7 +16,8 @@ from tvm import relax
 from ...kernels.tir.formulas import OPERATORS
 from ..constants import to_relax
 from ..graph import Call, Graph, function_pass, map_blocks, resized
-from ..values import RESHAPES, dtype, ints, plane_letters, shape, static_shape
+from ..op_names import RESHAPES
+from ..values import dtype, ints, shape, spatial_letters, static_shape
 
 Twin = Callable[[relax.Expr], relax.Expr]
 """Gives any operand channels-first."""
@@ -111,7 +112,7 @@ def _reshape(graph: Graph, call: Call, twin: Twin) -> relax.Expr | None:
 
 
 def _resize(graph: Graph, call: Call, twin: Twin) -> relax.Expr | None:
-    letters = plane_letters(call.ty.ndim - 2)
+    letters = spatial_letters(call.ty.ndim - 2)
     is_last = call.attrs.layout == f"N{letters}C"
     return resized(call, twin(call.args[0]), f"NC{letters}") if is_last else None
 
@@ -154,10 +155,10 @@ class _Twins:
                 self.wanted.update(_operands(graph, call))
 
     def _is_wanted(self, var: relax.Var, call: Call) -> bool:
-        """So is a pool of the whole plane, which has a kernel for channels-first."""
+        """A global pool's twin is always wanted, since it has a kernel for channels-first."""
         if call.name in ("mean", "max") and call.attrs.axis and call.args[0].ty.ndim > 2:
-            plane = list(range(2, call.args[0].ty.ndim))
-            if sorted(_axes(call, call.attrs.axis)) == plane:
+            spatial = list(range(2, call.args[0].ty.ndim))
+            if sorted(_axes(call, call.attrs.axis)) == spatial:
                 self.wanted.add(var)
         return var in self.wanted
 

@@ -17,11 +17,12 @@ from ...fusion.graph import Movement
 from ...kernels.cpu.machine import Machine
 from ..graph import Call, Graph, function_pass, map_blocks
 from ..lower import concat_views
-from ..values import CONVS, RESHAPES, TRANSPOSED_CONVS, ints, is_static, nbytes, shape
+from ..op_names import CONVS, RESHAPES, TRANSPOSED_CONVS
+from ..values import ints, is_static, nbytes, shape
 from .operators import Reader
 
 _MOST_SLICES = 32
-"""Each adds its calls to the program."""
+"""Each slice adds its own calls to the program."""
 
 _TOUCHED: dict[str, Callable[[Call], Sequence[int]]] = {
     **dict.fromkeys(RESHAPES, lambda _: ()),
@@ -86,7 +87,7 @@ class _Slicer:
             yield from run[end:]
 
     def worth_slicing(self, run: list[relax.Var], count: int) -> int:
-        """How many of `run`. They end with a kernel's epilogue, and not within it."""
+        """How many operators of `run` to slice. The last is never in the middle of an epilogue."""
         graph, sizes = self.graph, [nbytes(var) for var in run]
         if max(sizes) <= 2 * self.cache_bytes:
             return 0

@@ -7,11 +7,11 @@ from collections.abc import Callable, Sequence
 import tvm
 from tvm import relax
 
-from ...kernels.specs.array import Array
+from ...kernels.specs import Array
 from ...sizes import ceil_div
 from ..graph import Call, resized
 from ..lower import concat_views
-from ..values import dtype, ints, plane_letters, shape
+from ..values import dtype, ints, shape, spatial_letters
 
 Write = Callable[[relax.BlockBuilder, Array, list[relax.Expr]], relax.Expr]
 """Takes the result's layout and the inputs in that layout, and gives the call."""
@@ -42,10 +42,8 @@ def _slice(call: Call, inputs: list[relax.Expr]) -> Found:
 
     def write(builder: relax.BlockBuilder, array: Array, stored: list[relax.Expr]) -> relax.Expr:
         first, end = channels.start // array.block, ceil_div(channels.stop, array.block)
-        cuts = {
-            array.stored_axis(a): range(first, end, r.step) if a == 1 else r
-            for a, r in kept.items()
-        }
+        blocks = range(first, end, channels.step)
+        cuts = {array.stored_axis(a): blocks if a == 1 else each for a, each in kept.items()}
         if len(cuts) == 1 and not array.last:
             return concat_views.stretch(builder, stored[0], *cuts.popitem())
         edges = zip(*((each.start, each.stop, each.step) for each in cuts.values()), strict=True)
@@ -64,7 +62,7 @@ def _take(call: Call, _: list[relax.Expr]) -> Found:
 
 def _resize(call: Call, inputs: list[relax.Expr]) -> Found:
     """Each block of channels is resized as a channels-last image of its own."""
-    (x,), letters = inputs, plane_letters(call.ty.ndim - 2)
+    (x,), letters = inputs, spatial_letters(call.ty.ndim - 2)
 
     def write(_: relax.BlockBuilder, array: Array, stored: list[relax.Expr]) -> relax.Expr:
         images = relax.op.reshape(stored[0], [-1, *shape(x)[2:], array.stored_shape[-1]])

@@ -9,29 +9,13 @@ from tvm import relax
 
 from ...fusion import anchors
 from ...fusion.graph import Anchor, Movement, Node, Term, elementwise
-from ...kernels.specs.array import FLOATS, Array
-from ...kernels.specs.formula import Formula
+from ...kernels.specs import FLOATS, Array, Formula, GlobalPool, Pad, Remap, Source, Window
 from ...kernels.specs.pool import adaptive_axes, pool_spec, sliding_axes
-from ...kernels.specs.reductions import GlobalPool
-from ...kernels.specs.source import Pad, Remap, Repeat, Source
-from ...kernels.specs.window import Window
+from ...kernels.specs.source import Repeat
 from ...kernels.tir.formulas import OPERATORS
 from ..graph import Call, Graph
-from ..values import (
-    ADAPTIVE_POOLS,
-    AVERAGE_POOLS,
-    CONVS,
-    MAX_POOLS,
-    PAD_MODES,
-    TRANSPOSED_CONVS,
-    dtype,
-    ints,
-    is_plane,
-    is_static,
-    plane_letters,
-    shape,
-    static_shape,
-)
+from ..op_names import ADAPTIVE_POOLS, AVERAGE_POOLS, CONVS, MAX_POOLS, PAD_MODES, TRANSPOSED_CONVS
+from ..values import are_spatial, dtype, ints, is_static, shape, spatial_letters, static_shape
 from .movements import MOVEMENTS, Write
 
 _KERNEL_PAD_MODES = {theirs: ours for ours, theirs in PAD_MODES.items()}
@@ -98,7 +82,7 @@ class Reader:
 
 
 def _channels_first(call: Call, *attributes: str) -> bool:
-    layout = "NC" + plane_letters(call.args[0].ty.ndim - 2)
+    layout = "NC" + spatial_letters(call.args[0].ty.ndim - 2)
     return all(getattr(call.attrs, name) == layout for name in attributes)
 
 
@@ -111,7 +95,7 @@ def _window(call: Call, kernel: Sequence[int]) -> Window:
 
 def _conv(reader: Reader, call: Call, x: Array) -> Anchor | None:
     w, is_transposed = reader.node(call.args[1]), call.name in TRANSPOSED_CONVS
-    order = ("IO" if is_transposed else "OI") + plane_letters(len(x.shape) - 2)
+    order = ("IO" if is_transposed else "OI") + spatial_letters(len(x.shape) - 2)
     if not _channels_first(call, "data_layout", "out_layout") or call.attrs.kernel_layout != order:
         return None
     if not is_static(w.origin, [x.dtype]) or dtype(call) != x.dtype:
@@ -140,7 +124,7 @@ def _pool(_: Reader, call: Call, x: Array) -> Anchor | None:
 
 
 def _global_pool(_: Reader, call: Call, x: Array) -> Anchor | None:
-    if not is_plane(call.attrs.axis, call.args[0]):
+    if not are_spatial(call.attrs.axis, call.args[0]):
         return None
     kind, keepdims = "max" if call.name == "max" else "average", bool(call.attrs.keepdims)
     return Anchor(GlobalPool(Source.of(x), kind, keepdims, Formula.keeping(x.dtype)))
@@ -148,13 +132,13 @@ def _global_pool(_: Reader, call: Call, x: Array) -> Anchor | None:
 
 def _norm(reader: Reader, call: Call, x: Array) -> Anchor | None:
     (data, gamma, beta), a = call.args, call.attrs
-    if not is_plane(a.axes, data) or a.channel_axis % len(x.shape) != 1:
+    if not are_spatial(a.axes, data) or a.channel_axis % len(x.shape) != 1:
         return None
     scale, bias = reader.node(gamma) if a.scale else None, reader.node(beta) if a.center else None
     if not all(is_static(vector.origin) for vector in (scale, bias) if vector):
         return None
-    span = x.shape[1] // a.num_groups if call.name == "group_norm" else 1
-    return anchors.norm(x, scale, bias, float(a.epsilon), span)
+    group_size = x.shape[1] // a.num_groups if call.name == "group_norm" else 1
+    return anchors.norm(x, scale, bias, float(a.epsilon), group_size)
 
 
 def _repeat(_: Reader, call: Call, x: Array) -> Repeat | None:

@@ -14,8 +14,7 @@ from ...fusion.graph import Node
 from ...fusion.plan import Launch, Move, Relayout, Tensor, plan
 from ...kernels.backends import Backend
 from ...kernels.kernel import KernelCall
-from ...kernels.specs.copy import Copy
-from ...kernels.specs.source import Source
+from ...kernels.specs import Copy, Source
 from ..constants import to_relax
 from ..graph import Graph, function_pass, map_blocks
 from ..values import cast
@@ -26,12 +25,10 @@ _UNNAMED = re.compile(r"[gl]v\d*")
 
 
 def claim(backend: Backend, log: list[KernelCall]) -> tvm.transform.Pass:
-    return function_pass(
-        "Claim",
-        lambda graph, builder: map_blocks(
-            graph.function, _Writer(graph, builder, backend, log).block
-        ),
-    )
+    def rewrite(graph: Graph, builder: relax.BlockBuilder) -> relax.Function:
+        return map_blocks(graph.function, _Writer(graph, builder, backend, log).block)
+
+    return function_pass("Claim", rewrite)
 
 
 class _Writer:
@@ -71,17 +68,15 @@ class _Writer:
             return write(self.builder, array, [*map(self.variable, step.inputs)])
         if isinstance(step, Relayout):
             spec = Copy(Source.of(step.source.array), array.block, array.last)
-            step = Launch(
-                step.result, spec, self.backend.kernel(spec), [step.source], [step.result.node]
-            )
+            kernel = self.backend.kernel(spec)
+            step = Launch(step.result, spec, kernel, [step.source], [step.result.node])
         kernel = step.kernel
         function = self.builder.add_func(kernel.func, f"tvm_passes_{kernel.name}")
         names = (str(x.origin.name) for x in step.members if isinstance(x.origin, relax.Var))
         layers = tuple(dict.fromkeys(filterfalse(_UNNAMED.fullmatch, names)))
         operations = getattr(step.spec, "operations", 0)
-        self.log.append(
-            KernelCall(function.name_hint, kernel.name, layers, operations, kernel.plan)
-        )
+        call = KernelCall(function.name_hint, kernel.name, layers, operations, kernel.plan)
+        self.log.append(call)
         args = relax.Tuple([*map(self.argument, step.args)])
         return relax.call_tir(function, args, relax.TensorType(array.stored_shape, array.dtype))
 

@@ -29,12 +29,12 @@ def concat(builder: relax.BlockBuilder, parts: Sequence[relax.Expr], axis: int) 
     return builder.call_te(topi.concatenate, parts, axis, primfunc_attrs={**_OPAQUE, _JOINS: 1})
 
 
-def stretch(builder: relax.BlockBuilder, x: relax.Expr, axis: int, cells: range) -> relax.Expr:
+def stretch(builder: relax.BlockBuilder, x: relax.Expr, axis: int, elements: range) -> relax.Expr:
     """A slice along one axis."""
-    bounds = [cells.start], [cells.stop], [cells.step]
-    if math.prod(shape(x)[:axis]) > 1 or cells.step > 1:
+    bounds = [elements.start], [elements.stop], [elements.step]
+    if math.prod(shape(x)[:axis]) > 1 or elements.step > 1:
         return relax.op.strided_slice(x, [axis], *bounds)
-    marks = {**_OPAQUE, _STARTS_AT: nbytes(x) // shape(x)[axis] * cells.start}
+    marks = {**_OPAQUE, _STARTS_AT: nbytes(x) // shape(x)[axis] * elements.start}
     return builder.call_te(topi.strided_slice, x, *bounds, [axis], primfunc_attrs=marks)
 
 

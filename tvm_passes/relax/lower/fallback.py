@@ -8,7 +8,8 @@ import numpy as np
 import tvm
 from tvm import relax
 
-from ..._tvm import PrimFunc, contains, keeping_errors, map_nodes, tir
+from ..._tvm import PrimFunc, keeping_errors, tir
+from ..._tvm.nodes import contains, map_nodes
 from ...errors import Error
 from ...kernels import registry
 from ...kernels.backends import Backend

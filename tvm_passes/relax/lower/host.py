@@ -7,7 +7,8 @@ from collections.abc import Iterator
 import tvm
 from tvm import relax
 
-from ..._tvm import operator, tir
+from ..._tvm import tir
+from ..._tvm.nodes import operator
 from ..._tvm.relax import read_on_host, to_first_gpu
 from ...kernels.guard import MESSAGE, guard
 from ..graph import map_blocks, module_pass, own_functions, tidied
@@ -39,9 +40,8 @@ def share_with_host() -> tvm.transform.Pass:
                     yield relax.MatchCast(relax.Var("verdict", ty), read_on_host(vector), ty)
                     kernel = guard(dtype(binding.var), str(message), on_gpu=True)
                     name = builder.add_func(kernel, "tvm_passes_guard")
-                    binding = relax.VarBinding(
-                        binding.var, relax.call_tir(name, [faults], binding.var.ty)
-                    )
+                    call = relax.call_tir(name, [faults], binding.var.ty)
+                    binding = relax.VarBinding(binding.var, call)
                 elif operator(call) in _MADE_ON_HOST:
                     yield relax.VarBinding(on_host := relax.Var("on_host", binding.var.ty), call)
                     binding = relax.VarBinding(binding.var, _on_gpu(on_host))

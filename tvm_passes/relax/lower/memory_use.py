@@ -7,7 +7,8 @@ from collections.abc import Sequence
 import tvm
 from tvm import relax
 
-from ..._tvm import PrimFunc, calls_runtime, operator, tir
+from ..._tvm import PrimFunc, tir
+from ..._tvm.nodes import calls_runtime, operator
 from ..values import static_shape
 
 
@@ -26,7 +27,7 @@ class Lowered:
         self._kernels: dict[str, PrimFunc | None] = {}
         self.bindings = [binding for block in function.body.blocks for binding in block.bindings]
         self.allocations: dict[relax.Var, relax.Expr] = {}
-        """Those of a fixed size."""
+        """The allocations that have a fixed size."""
         self.owners = {var: var for var in function.params if static_shape(var.ty) is not None}
         """For a tensor, the allocation or the parameter whose memory it is, or is a view of."""
         self.exposed: set[relax.Var] = set()

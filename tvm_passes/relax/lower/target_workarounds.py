@@ -5,18 +5,8 @@ from __future__ import annotations
 import tvm
 from tvm.target import Target, codegen
 
-from ..._tvm import (
-    Call,
-    Expr,
-    Load,
-    PrimFunc,
-    contains,
-    dtype_of,
-    keeping_errors,
-    map_nodes,
-    operator,
-    tir,
-)
+from ..._tvm import Expr, PrimFunc, dtype_of, keeping_errors, tir
+from ..._tvm.nodes import Call, Load, contains, map_nodes, operator
 from ...errors import Error
 from ...kernels.tir import functions as fn
 

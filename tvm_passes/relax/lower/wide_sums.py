@@ -9,15 +9,8 @@ import tvm
 from tvm import relax
 
 from ..graph import Call, Graph, rule_pass
-from ..values import (
-    ADAPTIVE_POOLS,
-    AVERAGE_POOLS,
-    CONVS,
-    NARROW_FLOATS,
-    TRANSPOSED_CONVS,
-    dtype,
-    static_shape,
-)
+from ..op_names import ADAPTIVE_POOLS, AVERAGE_POOLS, CONVS, TRANSPOSED_CONVS
+from ..values import NARROW_FLOATS, dtype, static_shape
 
 _FLOAT32_TERMS = 1 << 12
 """Longer sums are taken in float64, since the error of a running sum grows with its length."""

@@ -14,37 +14,36 @@ from ...._tvm import Expr, index, tir
 from ....sizes import ceil_div
 from ...kernel import Kernel
 from ...packing import Packing
-from ...specs.array import Array, Shape
-from ...specs.conv import Conv
+from ...specs import Array, Conv, Shape
 from ...tir.builder import Memory, Vector
 from ...tir.formulas import Output
 from ...tir.indexing import Lane, Point, clamped, tile_start
-from ..builder import VectorCode
+from ..builder import CpuBuilder
 from ..machine import Machine
 from ..microkernel import Sums, Tile
 from ..tasks import keeps_cores_busy
-from .cache_tiles import boxes, corner_of, grid_of, shared_cycles
+from .cache_tiles import cache_tiles, corner_of, grid_of, shared_cycles
 from .direct_plan import Plan
 from .regions import Region, staged
 
 _RUN = 8
-"""Independent sums that keep both vector units busy."""
+"""Outputs to a register tile: enough independent sums to keep both vector units busy."""
 _UNROLLED_TAPS = 7
 """The taps of a longer row are a loop."""
-_STRANGE_CYCLES = 4
-"""Convolutions give each core a part of the plane. One that takes channels instead waits so long
-for a vector from another core's cache."""
+_CROSS_CORE_CYCLES = 4
+"""To get a vector from another core's cache, as a kernel must if it splits its work by channels
+when the kernel before split by rows."""
 
 
 class Depthwise:
-    """The geometry of such a convolution."""
+    """The geometry and the tiles of a depthwise convolution."""
 
     def __init__(self, conv: Conv, machine: Machine) -> None:
-        self.conv, self.window, self.plane = conv, conv.window, conv.window.output
+        self.conv, self.window, self.spatial = conv, conv.window, conv.window.output
         instruction = machine.instruction(conv.types)
         self.lanes = conv.source.block if conv.source.block > 1 else instruction.lanes
         self.output = Array(conv.shape, conv.epilogue.dtype, self.lanes)
-        self.run = ceil_div(self.plane[-1], ceil_div(self.plane[-1], _RUN))
+        self.run = ceil_div(self.spatial[-1], ceil_div(self.spatial[-1], _RUN))
         self.tile = Tile(self.run, 1, self.lanes, instruction)
         self.stays_in_block = conv.channels == conv.source.shape[1] and self.lanes % conv.depth == 0
         """Whether a block of outputs reads only the same block of the input."""
@@ -57,75 +56,77 @@ class Depthwise:
         order = (0, *range(2, len(split)), 1)
         return Packing(blocks * self.lanes, split, order, conv.types.stored_weights)
 
-    def reach(self, box: Shape) -> Shape:
-        """Enough cells of the input for any such box."""
-        axes = zip(self.window.reach(box), box, self.plane, self.conv.source.shape[2:], strict=True)
-        return tuple(size if n == whole else min(cells, size) for cells, n, whole, size in axes)
+    def reach(self, cache_tile: Shape) -> Shape:
+        """The spatial size of the input that any cache tile of this size reads."""
+        reach, sizes = self.window.reach(cache_tile), self.conv.source.shape[2:]
+        axes = zip(reach, cache_tile, self.spatial, sizes, strict=True)
+        return tuple(size if n == whole else min(read, size) for read, n, whole, size in axes)
 
-    def origin(self, code: VectorCode, corner: Sequence[Expr], box: Shape) -> list[Expr]:
-        """Where those start."""
-        axes = zip(corner, self.conv.source.shape[2:], self.reach(box), strict=True)
-        return [
-            code.number(clamped(self.cell(a, i, 0), size - n))
-            for a, (i, size, n) in enumerate(axes)
-        ]
+    def origin(self, code: CpuBuilder, corner: Sequence[Expr], cache_tile: Shape) -> list[Expr]:
+        """Where the input that the cache tile at `corner` reads starts."""
+        axes = zip(corner, self.conv.source.shape[2:], self.reach(cache_tile), strict=True)
+        starts = (clamped(self.input_at(a, i, 0), size - n) for a, (i, size, n) in enumerate(axes))
+        return list(map(code.number, starts))
 
-    def box_cycles(self, box: Shape) -> float:
-        runs = math.prod(box[:-1]) * ceil_div(box[-1], self.run)
+    def cache_tile_cycles(self, cache_tile: Shape) -> float:
+        runs = math.prod(cache_tile[:-1]) * ceil_div(cache_tile[-1], self.run)
         return runs * self.tile.cycles(self.conv.depth * self.window.taps)
 
     def input_channel(self, block: Expr, k: Expr, lane: Expr) -> Expr:
-        """The `k`th that an output channel reads."""
+        """The `k`th input channel that an output channel reads."""
         conv = self.conv
         group = (block * self.lanes + lane) // (conv.channels // conv.groups)
         return tir.min(group, index(conv.groups - 1)) * conv.depth + k
 
-    def cell(self, axis: int, position: Expr, tap: Expr) -> Expr:
+    def input_at(self, axis: int, position: Expr, tap: Expr) -> Expr:
         window = self.window
         return position * window.strides[axis] + tap * window.dilations[axis] - window.before[axis]
 
-    def inside(self, axis: int, cell: Expr) -> list[Expr]:
-        """The conditions for a cell not to be padding, less those that always hold."""
+    def inside(self, axis: int, element: Expr) -> list[Expr]:
+        """The conditions for an element not to be padding, less those that always hold."""
         size = self.conv.source.shape[2 + axis]
-        last = self.cell(axis, self.plane[axis] - 1, self.window.kernel[axis] - 1)
-        return [cell >= 0] * (self.window.before[axis] > 0) + [cell < size] * (last >= size)
+        last = self.input_at(axis, self.spatial[axis] - 1, self.window.kernel[axis] - 1)
+        return [element >= 0] * (self.window.before[axis] > 0) + [element < size] * (last >= size)
 
     @property
     def inner_starts(self) -> range:
         """Where a run can start and meet no padding."""
         stride, size = self.window.strides[-1], self.conv.source.shape[-1]
-        last = (size - 1 - self.cell(-1, self.run - 1, self.window.kernel[-1] - 1)) // stride
+        last = (size - 1 - self.input_at(-1, self.run - 1, self.window.kernel[-1] - 1)) // stride
         return range(ceil_div(max(self.window.before[-1], 0), stride), last + 1)
 
 
 class Loops:
-    """Making them declares the kernel's arguments from the weights on."""
+    """The kernel's loops. Making one declares its arguments from the weights on."""
 
-    def __init__(self, code: VectorCode, depthwise: Depthwise, box: Shape) -> None:
-        self.code, self.depthwise, self.conv, self.box = code, depthwise, depthwise.conv, box
+    def __init__(self, code: CpuBuilder, depthwise: Depthwise, cache_tile: Shape) -> None:
+        self.code, self.depthwise, self.conv = code, depthwise, depthwise.conv
+        self.cache_tile = cache_tile
         self.weights = code.argument(depthwise.packing.array, "filters")
         self.output = Output(code, self.conv.epilogue, depthwise.output)
 
-    def _read(self, x: Region, image: Expr, block: Expr, cell: Sequence[Expr], k: Expr) -> Vector:
+    def _read(
+        self, x: Region, image: Expr, block: Expr, element: Sequence[Expr], k: Expr
+    ) -> Vector:
         """For each lane, channel `k` of its group. If that is in the same block, by a shuffle."""
         code, lanes, depth = self.code, self.depthwise.lanes, self.conv.depth
         block = block if self.depthwise.stays_in_block else k
-        own = code.vector(lanes, lambda v: x.read(Point((image, Lane(block, v, lanes), *cell))))
+        own = code.vector(lanes, lambda v: x.read(Point((image, Lane(block, v, lanes), *element))))
         if not self.depthwise.stays_in_block:
             return own
         places = [(own, lane // depth * depth + k) for lane in range(lanes)]
         return code.gathered(places, 0, x.memory.array.dtype)
 
     def compute(self, x: Region, image: Expr, block: Expr, corner: Sequence[Expr]) -> None:
-        """One block of channels, over the box."""
-        code, depthwise, width = self.code, self.depthwise, self.box[-1]
+        """One block of channels, over the cache tile."""
+        code, depthwise, width = self.code, self.depthwise, self.cache_tile[-1]
         run, inner, count = depthwise.run, depthwise.inner_starts, ceil_div(width, depthwise.run)
         head, tail = 0 not in inner, count > 1 and width - run not in inner
         middle = [min(t * run, width - run) for t in range(head, count - tail)]
-        with code.loops(*self.box[:-1]) as within:
+        with code.loops(*self.cache_tile[:-1]) as within:
             row = [a + b for a, b in zip(corner, within, strict=False)]
             outputs = partial(self._run, x, image, block, row)
-            if width < depthwise.plane[-1] or not all(start in inner for start in middle):
+            if width < depthwise.spatial[-1] or not all(start in inner for start in middle):
                 with code.loop(count) as t:
                     start = code.number(corner[-1] + tile_start(t, run, width))
                     is_inner = tir.all(start >= inner.start, start < inner.stop)
@@ -143,15 +144,15 @@ class Loops:
                 outputs(index(width - run), is_border=True)
 
     def _fetch(self, x: Memory, image: Expr, block: Expr, row: list[Expr], start: Expr) -> None:
-        """Ahead of the window's last rows. The others were read for the output row before."""
+        """Prefetch for the window's last rows. The others were read for the output row before."""
         code, depthwise, window = self.code, self.depthwise, self.conv.window
-        new = [
-            min(stride, k) for stride, k in zip(window.strides[:-1], window.kernel, strict=False)
-        ]
+        new = list(map(min, window.strides[:-1], window.kernel))
         with code.loops(*new) as at, code.unrolled(depthwise.run * min(window.strides[-1], 2)) as i:
-            cells = [depthwise.cell(a, row[a], window.kernel[a] - 1 - k) for a, k in enumerate(at)]
-            column = depthwise.cell(-1, start, 0) + i
-            code.fetch_ahead([x], Point((image, Lane(block, 0, depthwise.lanes), *cells, column)))
+            rows = [
+                depthwise.input_at(a, row[a], window.kernel[a] - 1 - k) for a, k in enumerate(at)
+            ]
+            column = depthwise.input_at(-1, start, 0) + i
+            code.fetch_ahead([x], Point((image, Lane(block, 0, depthwise.lanes), *rows, column)))
 
     def _run(
         self, x: Region, image: Expr, block: Expr, row: list[Expr], start: Expr, is_border: bool
@@ -163,17 +164,17 @@ class Loops:
 
         def add(k: Expr) -> None:
             with each_tap(columns) as tap, code.unrolled(depthwise.run) as i:
-                column = depthwise.cell(-1, start + i, tap)
+                column = depthwise.input_at(-1, start + i, tap)
                 with code.when_all(depthwise.inside(len(rows), column) * is_border):
-                    value = self._read(x, image, block, [*cells, column], k)
+                    value = self._read(x, image, block, [*elements, column], k)
                     with code.lanes(lanes) as v:
                         sums.add(i, 0, v, value[v], self.weights(block, k, *taps, tap, v))
 
         if not x.origin and code.is_large(x.memory):
             self._fetch(x.memory, image, block, row, start)
         with code.loops(*rows) as taps:
-            cells = [code.number(depthwise.cell(a, row[a], k)) for a, k in enumerate(taps)]
-            with code.when_all([c for a, i in enumerate(cells) for c in depthwise.inside(a, i)]):
+            elements = [code.number(depthwise.input_at(a, row[a], k)) for a, k in enumerate(taps)]
+            with code.when_all([c for a, i in enumerate(elements) for c in depthwise.inside(a, i)]):
                 if depthwise.stays_in_block:
                     for k in range(conv.depth):
                         add(k)
@@ -189,32 +190,32 @@ class Loops:
 
 
 def kernel(conv: Conv, machine: Machine) -> Kernel:
-    code, depthwise = VectorCode(machine), Depthwise(conv, machine)
-    plane, lanes = depthwise.plane, depthwise.lanes
+    code, depthwise = CpuBuilder(machine), Depthwise(conv, machine)
+    spatial, lanes = depthwise.spatial, depthwise.lanes
 
-    def tasks(box: Shape) -> Shape:
-        return (conv.shape[0], *grid_of(plane, box), depthwise.output.blocks)
+    def tasks(cache_tile: Shape) -> Shape:
+        return (conv.shape[0], *grid_of(spatial, cache_tile), depthwise.output.blocks)
 
-    def band(box: Shape) -> Array:
+    def footprint(cache_tile: Shape) -> Array:
         blocks = 1 if depthwise.stays_in_block else conv.depth
-        return Array((1, blocks * lanes, *depthwise.reach(box)), conv.types.input, lanes)
+        return Array((1, blocks * lanes, *depthwise.reach(cache_tile)), conv.types.input, lanes)
 
-    def cycles(box: Shape) -> float:
-        task = depthwise.box_cycles(box) + math.prod(depthwise.reach(box))
-        if not keeps_cores_busy(math.prod(tasks(box)[:-1]), machine):
-            task += math.prod(box) * _STRANGE_CYCLES
-        return shared_cycles(math.prod(tasks(box)), task, machine)
+    def cycles(cache_tile: Shape) -> float:
+        task = depthwise.cache_tile_cycles(cache_tile) + math.prod(depthwise.reach(cache_tile))
+        if not keeps_cores_busy(math.prod(tasks(cache_tile)[:-1]), machine):
+            task += math.prod(cache_tile) * _CROSS_CORE_CYCLES
+        return shared_cycles(math.prod(tasks(cache_tile)), task, machine)
 
-    def fits(box: Shape) -> bool:
-        return band(box).bytes <= machine.l2_bytes // 4
+    def fits(cache_tile: Shape) -> bool:
+        return footprint(cache_tile).bytes <= machine.l2_bytes // 4
 
-    box = min(boxes(plane, depthwise.run, fits, machine), key=cycles)
+    cache_tile = min(cache_tiles(spatial, depthwise.run, fits, machine), key=cycles)
     operands = code.arguments(conv.source.formula.operands, "x")
-    loops = Loops(code, depthwise, box)
-    with code.grid(tasks(box), int(cycles(box))) as (image, *at, block):
-        corner = corner_of(code, plane, box, at)
-        origin = depthwise.origin(code, corner, box)
-        stage = partial(staged, code, conv.source, operands, band(box))
+    loops = Loops(code, depthwise, cache_tile)
+    with code.grid(tasks(cache_tile), int(cycles(cache_tile))) as (image, *at, block):
+        corner = corner_of(code, spatial, cache_tile, at)
+        origin = depthwise.origin(code, corner, cache_tile)
+        stage = partial(staged, code, conv.source, operands, footprint(cache_tile))
         if not depthwise.stays_in_block:
             x = stage((image, 0, *origin), partial(depthwise.input_channel, block))
         elif conv.source.is_stored_as(conv.types.input) and conv.source.block == lanes:
@@ -222,7 +223,7 @@ def kernel(conv: Conv, machine: Machine) -> Kernel:
         else:
             x = stage((image, block, *origin))
         loops.compute(x, image, block, corner)
-    plan = Plan(depthwise.tile, box, 1, cycles(box))
+    plan = Plan(depthwise.tile, cache_tile, 1, cycles(cache_tile))
     return code.kernel("depthwise", depthwise.output, depthwise.packing, **vars(plan))
 
 

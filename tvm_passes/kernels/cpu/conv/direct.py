@@ -1,7 +1,7 @@
 """The loops of a direct convolution.
 
 An input that is not stored as they read it (one with borders, a prologue or an upsampling) is made
-box by box, in the thread's cache. A tile fetches what the tiles after it will need.
+for one cache tile at a time, in the thread's scratch. A register tile prefetches for the next ones.
 """
 
 from __future__ import annotations
@@ -15,12 +15,11 @@ from operator import add
 from ...._tvm import Expr, index, tir
 from ....sizes import ceil_div
 from ...kernel import Kernel
-from ...specs.array import Shape
-from ...specs.conv import Conv
+from ...specs import Conv, Shape
 from ...tir.builder import Vector
 from ...tir.formulas import evaluate
 from ...tir.indexing import Lane, Point, ravel, tile_start, unravel
-from ..builder import VectorCode
+from ..builder import CpuBuilder
 from ..machine import Machine
 from ..microkernel import Stream, Sums, Tile, accumulate, hidden, next_panel
 from ..tasks import MIN_LANES
@@ -35,42 +34,43 @@ class _Place:
 
     image: Expr
     channels: Expr
-    """The number of its tile of them."""
+    """The number of its channel tile."""
     phase: Sequence[Expr]
     pixel: Callable[[Expr], list[Expr]]
     """The position of each of its rows."""
     number: Expr
-    """Among the tiles of pixels in its box."""
+    """Its place among the register tiles of its cache tile."""
 
 
 class Loops:
-    """Making them declares the kernel's inputs."""
+    """The kernel's loops. Making one declares the kernel's inputs."""
 
-    def __init__(self, code: VectorCode, direct: Direct, tile: Tile, box: Shape) -> None:
+    def __init__(self, code: CpuBuilder, direct: Direct, tile: Tile, cache_tile: Shape) -> None:
         self.code, self.direct, self.conv = code, direct, direct.conv
-        self.tile, self.box = tile, box
+        self.tile, self.cache_tile = tile, cache_tile
         self.packing = direct.packing(tile)
         self.operands = code.arguments(self.conv.source.formula.operands, "x")
         self.weights = code.argument(self.packing.array, "weights")
         self.extras = code.arguments(self.conv.epilogue.operands, "y")
-        self.pixel_tiles = direct.pixel_tiles(tile, box)
-        self.in_row = not direct.crosses_rows(tile, box)
-        self.zeros = [0] * len(box)
+        self.pixel_tiles = direct.pixel_tiles(tile, cache_tile)
+        self.in_row = not direct.crosses_rows(tile, cache_tile)
+        self.zeros = [0] * len(cache_tile)
         self.one = hidden(1) if direct.window.kernel[-1] > 1 else 1
-        """If LLVM saw that neighbours read the same cells, it would keep those, and spill."""
+        """1, hidden: if LLVM saw that neighbours share inputs, it would keep those, and spill."""
 
     def input(self, image: Expr, corner: Sequence[Expr]) -> Region:
-        """What the box at `corner` reads."""
+        """What the cache tile at `corner` reads."""
         direct = self.direct
         if direct.source.is_stored_as(self.conv.types.input):
             return Region(self.operands[0])
-        origin = (image, 0, *direct.window.cell(corner, self.zeros))
-        return staged(self.code, direct.source, self.operands, direct.band(self.box), origin)
+        origin = (image, 0, *direct.window.input_at(corner, self.zeros))
+        footprint = direct.footprint(self.cache_tile)
+        return staged(self.code, direct.source, self.operands, footprint, origin)
 
     def compute(
         self, x: Region, y: Region, image: Expr, corner: Sequence[Expr], channels: Expr
     ) -> None:
-        """One tile of channels, over the box."""
+        """One tile of channels, over the cache tile."""
         code = self.code
         with code.loops(*self.direct.phases.counts) as phase, code.loops(*self.pixel_tiles) as at:
             pixel, number = self._pixels(corner, at), ravel(at, self.pixel_tiles)
@@ -78,32 +78,33 @@ class Loops:
             self._finish(self._sums(x, y, place), y, place)
 
     def _pixels(self, corner: Sequence[Expr], at: Sequence[Expr]) -> Callable[[Expr], list[Expr]]:
-        """Those of a tile within one row are at fixed offsets, which saves registers."""
-        code, box, rows = self.code, self.box, self.tile.rows
+        """A tile's positions. Within one row they are at fixed offsets, saving registers."""
+        code, cache_tile, rows = self.code, self.cache_tile, self.tile.rows
         if self.in_row:
-            within = (*at[:-1], tile_start(at[-1], rows, box[-1]))
+            within = (*at[:-1], tile_start(at[-1], rows, cache_tile[-1]))
             *row, column = map(code.number, map(add, corner, within))
             return lambda i: [*row, column + i]
 
         def position(axis: int, i: Expr) -> Expr:
-            pixel = tir.min(at[0] * rows + i, index(math.prod(box) - 1))
-            return corner[axis] + unravel(pixel, box)[axis]
+            pixel = tir.min(at[0] * rows + i, index(math.prod(cache_tile) - 1))
+            return corner[axis] + unravel(pixel, cache_tile)[axis]
 
-        held = [code.numbers(rows, partial(position, axis)) for axis in range(len(box))]
+        held = [code.numbers(rows, partial(position, axis)) for axis in range(len(cache_tile))]
         return lambda i: [each[i] for each in held]
 
-    def _offset(self, x: Region, image: Expr, block: Expr, lane: Expr, cell: list[Expr]) -> Expr:
+    def _offset(self, x: Region, image: Expr, block: Expr, lane: Expr, element: list[Expr]) -> Expr:
         array = x.memory.array
         channel = Lane(block, lane, array.block) if array.block > 1 else block
-        is_flattened = len(cell) < len(array.shape[2:])
-        return x.offset(Point((image, channel, *cell), array.shape[2:] if is_flattened else None))
+        is_flattened = len(element) < len(array.shape[2:])
+        spatial = array.shape[2:] if is_flattened else None
+        return x.offset(Point((image, channel, *element), spatial))
 
     def _windows(self, x: Region, place: _Place) -> Callable[[Expr], Expr]:
         """The offset at which each pixel's window starts."""
         window = self.direct.window
 
         def offset(i: Expr) -> Expr:
-            return self._offset(x, place.image, 0, 0, window.cell(place.pixel(i), self.zeros))
+            return self._offset(x, place.image, 0, 0, window.input_at(place.pixel(i), self.zeros))
 
         if not self.in_row:
             return self.code.numbers(self.tile.rows, offset).__getitem__
@@ -118,8 +119,8 @@ class Loops:
             run = group * (self.conv.depth // direct.run) + run
         runs = direct.block // direct.run
         tap = self.zeros if direct.is_flat else direct.phases.in_window(place.phase, tap)
-        cell = direct.window.cell(self.zeros, [*tap[:-1], tap[-1] * self.one])
-        return self._offset(Region(x.memory), 0, run // runs, run % runs * direct.run + k, cell)
+        element = direct.window.input_at(self.zeros, [*tap[:-1], tap[-1] * self.one])
+        return self._offset(Region(x.memory), 0, run // runs, run % runs * direct.run + k, element)
 
     def _sums(self, x: Region, y: Region, place: _Place) -> Sums:
         code, direct, conv, tile = self.code, self.direct, self.conv, self.tile
@@ -184,12 +185,12 @@ class Loops:
                 with sums.rows(epilogue) as i:
                     at: Sequence[Expr] = self._point(place, i, j, 0).coordinates[2:]
                     axes = zip(at, self.conv.window.output, direct.phases.counts, strict=False)
-                    inside = [cell < size for cell, size, phases in axes if size % phases]
+                    inside = [element < size for element, size, phases in axes if size % phases]
                     with code.when_all(inside), code.lanes(tile.lanes) as lane:
                         write(self._point(place, i, j, lane), sums(i, j, lane))
 
     def _across_lanes(self, sums: Sums, j: int) -> Vector:
-        """A lane for each pixel."""
+        """Each pixel's sums added across their lanes, as one vector with a lane for each pixel."""
         lanes, rows = self.tile.lanes, range(self.tile.rows)
         vectors = [sums.vector(i, j) for i in rows]
         places = {i * lanes + lane: (vectors[i], lane) for i in rows for lane in range(lanes)}
@@ -201,13 +202,13 @@ def kernel(conv: Conv, machine: Machine) -> Kernel | None:
     direct = Direct(conv, machine)
     if direct.output.block < min(MIN_LANES, direct.instruction.lanes):
         return None
-    code, direct = VectorCode(machine), best(conv, machine)
+    code, direct = CpuBuilder(machine), best(conv, machine)
     plan, tiles = direct.plan, direct.channel_tiles(direct.plan.tile)
-    loops = Loops(code, direct, plan.tile, plan.box)
+    loops = Loops(code, direct, plan.tile, plan.cache_tile)
     y = Region(code.argument(direct.output, "output"))
-    tasks = (conv.shape[0], *grid_of(direct.plane, plan.box), ceil_div(tiles, plan.part))
+    tasks = (conv.shape[0], *grid_of(direct.spatial, plan.cache_tile), ceil_div(tiles, plan.part))
     with code.grid(tasks, int(plan.cycles)) as (image, *at, part):
-        corner = corner_of(code, direct.plane, plan.box, at)
+        corner = corner_of(code, direct.spatial, plan.cache_tile, at)
         x = loops.input(image, corner)
         with code.loop(code.share(tiles, plan.part, part)) as c:
             loops.compute(x, y, image, corner, part * plan.part + c)

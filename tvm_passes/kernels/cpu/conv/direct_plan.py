@@ -1,7 +1,7 @@
 """How a direct convolution is tiled.
 
-A register tile is pixels by vectors of output channels. A task is a box of the output and some of
-its tiles of channels. The plan is the one with the fewest estimated cycles.
+A register tile is pixels by vectors of output channels. A task is a cache tile of the output, for
+some channel tiles. The plan is the one with the fewest estimated cycles.
 """
 
 from __future__ import annotations
@@ -13,30 +13,28 @@ from functools import cached_property
 
 from ....sizes import ceil_div
 from ...packing import Packing
-from ...specs.array import Array, Shape
-from ...specs.conv import Conv
-from ...specs.window import Window
+from ...specs import Array, Conv, Shape, Window
 from ..machine import Machine
 from ..microkernel import Tile
 from ..tasks import MIN_LANES
-from .cache_tiles import boxes, grid_of, parts, shared_cycles
+from .cache_tiles import cache_tiles, channel_splits, grid_of, shared_cycles
 from .phases import Phases
 
 _ADDRESS_REGISTERS = 7
 """Pixels of a tile that crosses rows, each of which needs a pointer of its own."""
 _PIXEL_CYCLES = 5
-"""To work one out."""
+"""To work out the pointer of such a pixel."""
 _TILES_TRIED = 4
 _READ_CYCLES = 4
 """For a vector of the input, which comes from beyond the core's own cache."""
 _ROW_CYCLES = 20
-"""To start on a row of it."""
+"""To start on a row of the input."""
 
 
 @dataclass(frozen=True)
 class Plan:
     tile: Tile
-    box: Shape
+    cache_tile: Shape
     part: int
     """Tiles of channels in a task."""
     cycles: float
@@ -47,10 +45,10 @@ class Direct:
         self.conv, self.machine, self.phases = conv, machine, Phases.of(conv)
         self.source, self.window = self.phases.source, self.phases.window
         self.is_flat = self.window.taps == 1 == self.phases.count
-        """With one tap the rows do not matter, and the plane is taken as one long one."""
+        """With one tap the rows do not matter, so all pixels are taken as one long row."""
         if self.is_flat:
             self.window = Window((1,), (1,), (1,), (0,), (0,), (math.prod(self.window.output),))
-        self.plane, self.block = self.window.output, self.source.block
+        self.spatial, self.block = self.window.output, self.source.block
         self.run = math.gcd(conv.depth, self.block)
         """Channels of one block, which the innermost loop takes."""
         # Only constant weights can be packed with a lane's terms side by side.
@@ -68,26 +66,27 @@ class Direct:
 
     @property
     def steps(self) -> int:
-        """Of a tile, in all its phases."""
+        """The terms of each of a register tile's sums, over all the phases."""
         return self.conv.depth * self.conv.window.taps
 
     def tiles(self) -> Iterator[Tile]:
         groups, blocks = self.conv.groups, self.output.blocks
-        most = max(self.plane[-1], min(_ADDRESS_REGISTERS, math.prod(self.plane)))
+        most = max(self.spatial[-1], min(_ADDRESS_REGISTERS, math.prod(self.spatial)))
         for tile in Tile.every(self.machine, self.instruction, self.output.block):
             stays_in_group = groups == 1 or blocks // groups % tile.vectors == 0
             if tile.rows <= most and tile.vectors <= blocks and stays_in_group:
                 yield tile
 
-    def crosses_rows(self, tile: Tile, box: Shape) -> bool:
-        crossing = ceil_div(math.prod(box), tile.rows)
-        within = math.prod(box[:-1]) * ceil_div(box[-1], tile.rows)
-        return tile.rows > box[-1] or (tile.rows <= _ADDRESS_REGISTERS and crossing < 0.95 * within)
+    def crosses_rows(self, tile: Tile, cache_tile: Shape) -> bool:
+        crossing = ceil_div(math.prod(cache_tile), tile.rows)
+        within = math.prod(cache_tile[:-1]) * ceil_div(cache_tile[-1], tile.rows)
+        pays = tile.rows <= _ADDRESS_REGISTERS and crossing < 0.95 * within
+        return tile.rows > cache_tile[-1] or pays
 
-    def pixel_tiles(self, tile: Tile, box: Shape) -> Shape:
-        if self.crosses_rows(tile, box):
-            return (ceil_div(math.prod(box), tile.rows),)
-        return (*box[:-1], ceil_div(box[-1], tile.rows))
+    def pixel_tiles(self, tile: Tile, cache_tile: Shape) -> Shape:
+        if self.crosses_rows(tile, cache_tile):
+            return (ceil_div(math.prod(cache_tile), tile.rows),)
+        return (*cache_tile[:-1], ceil_div(cache_tile[-1], tile.rows))
 
     def channel_tiles(self, tile: Tile) -> int:
         return ceil_div(self.output.blocks, tile.vectors)
@@ -95,43 +94,42 @@ class Direct:
     def tile_cycles(self, tile: Tile) -> float:
         return tile.cycles(self.steps / self.phases.count) * self.phases.count
 
-    def box_cycles(self, tile: Tile, box: Shape) -> float:
+    def cache_tile_cycles(self, tile: Tile, cache_tile: Shape) -> float:
         """For one tile of channels, with a cycle to fetch each vector of its weights."""
-        count = math.prod(self.pixel_tiles(tile, box))
-        finding = tile.rows * _PIXEL_CYCLES * self.crosses_rows(tile, box)
+        count = math.prod(self.pixel_tiles(tile, cache_tile))
+        finding = tile.rows * _PIXEL_CYCLES * self.crosses_rows(tile, cache_tile)
         return count * (self.tile_cycles(tile) + finding) + self.steps * tile.vectors
 
-    def band(self, box: Shape) -> Array:
-        """What a box reads."""
-        shape = (1, self.source.shape[1], *self.window.reach(box))
+    def footprint(self, cache_tile: Shape) -> Array:
+        """The part of the input that a cache tile reads."""
+        shape = (1, self.source.shape[1], *self.window.reach(cache_tile))
         return Array(shape, self.conv.types.input, self.block)
 
-    def read_cycles(self, box: Shape) -> float:
-        band = self.band(box)
-        rows = band.blocks * math.prod(band.shape[2:-1])
-        return band.bytes / self.machine.vector_bytes * _READ_CYCLES + rows * _ROW_CYCLES
+    def read_cycles(self, cache_tile: Shape) -> float:
+        footprint = self.footprint(cache_tile)
+        rows = footprint.blocks * math.prod(footprint.shape[2:-1])
+        return footprint.bytes / self.machine.vector_bytes * _READ_CYCLES + rows * _ROW_CYCLES
 
-    def best_tiles(self, box: Shape, tiles: Iterable[Tile]) -> list[Tile]:
+    def best_tiles(self, cache_tile: Shape, tiles: Iterable[Tile]) -> list[Tile]:
         def cycles(tile: Tile) -> float:
-            return self.box_cycles(tile, box) * self.channel_tiles(tile)
+            return self.cache_tile_cycles(tile, cache_tile) * self.channel_tiles(tile)
 
         return sorted(tiles, key=cycles)[:_TILES_TRIED]
 
     def _plans(self, tile: Tile) -> Iterator[Plan]:
-        def fits(box: Shape) -> bool:
-            return self.band(box).bytes <= self.machine.l2_bytes // 2
+        def fits(cache_tile: Shape) -> bool:
+            return self.footprint(cache_tile).bytes <= self.machine.l2_bytes // 2
 
-        for box in boxes(self.plane, tile.rows, fits, self.machine):
-            count = self.conv.shape[0] * math.prod(grid_of(self.plane, box))
-            reading, each = self.read_cycles(box), self.box_cycles(tile, box)
-            for part, tasks in parts(self.channel_tiles(tile), count, self.machine):
-                yield Plan(
-                    tile, box, part, shared_cycles(tasks, reading + part * each, self.machine)
-                )
+        for cache_tile in cache_tiles(self.spatial, tile.rows, fits, self.machine):
+            count = self.conv.shape[0] * math.prod(grid_of(self.spatial, cache_tile))
+            reading, each = self.read_cycles(cache_tile), self.cache_tile_cycles(tile, cache_tile)
+            for part, tasks in channel_splits(self.channel_tiles(tile), count, self.machine):
+                cycles = shared_cycles(tasks, reading + part * each, self.machine)
+                yield Plan(tile, cache_tile, part, cycles)
 
     @cached_property
     def plan(self) -> Plan:
-        tiles = self.best_tiles(self.plane, self.tiles())
+        tiles = self.best_tiles(self.spatial, self.tiles())
         plans = (plan for tile in tiles for plan in self._plans(tile))
         return min(plans, key=lambda plan: plan.cycles)
 
@@ -143,9 +141,8 @@ class Direct:
         split = (tiles, width, self.conv.depth // self.run, self.run, *taps)
         order = (0, *range(4, len(split), 2), 2, *range(5, len(split), 2), *self.last_axes)
         prepare = phases.sorted_weights if phases.count > 1 else None
-        return Packing(
-            tiles * width, split, order, types.stored_weights, prepare, self.instruction.terms
-        )
+        terms = self.instruction.terms
+        return Packing(tiles * width, split, order, types.stored_weights, prepare, terms)
 
     last_axes = (3, 1)
 
@@ -163,7 +160,7 @@ class Narrow(Direct):
     def suits(conv: Conv, machine: Machine) -> bool:
         lanes = machine.instruction(conv.types).lanes
         is_whole = conv.source.block == lanes and conv.depth % lanes == 0
-        return is_whole and conv.channels < lanes and conv.groups == 1 and not conv.spread
+        return is_whole and conv.channels < lanes and conv.groups == 1 and not conv.inserted_zeros
 
     @cached_property
     def output(self) -> Array:
@@ -175,11 +172,11 @@ class Narrow(Direct):
 
     def tiles(self) -> Iterator[Tile]:
         for tile in Tile.every(self.machine, self.instruction, self.block):
-            fits = tile.rows <= min(self.plane[-1], self.block) and tile.rows.bit_count() == 1
+            fits = tile.rows <= min(self.spatial[-1], self.block) and tile.rows.bit_count() == 1
             if fits and tile.vectors <= self.conv.channels:
                 yield tile
 
-    def crosses_rows(self, tile: Tile, box: Shape) -> bool:
+    def crosses_rows(self, tile: Tile, cache_tile: Shape) -> bool:
         return False
 
     def tile_cycles(self, tile: Tile) -> float:

@@ -11,65 +11,63 @@ from dataclasses import replace
 
 from ....sizes import ceil_div
 from ...kernel import Kernel
-from ...specs.array import Array, Shape
-from ...specs.conv import Conv
-from ...specs.fused import Pair
-from ...specs.source import Source
-from ..builder import VectorCode
+from ...specs import Array, Conv, FusedLayers, Shape, Source
+from ..builder import CpuBuilder
 from ..machine import L3_BYTES_PER_CYCLE, Machine
 from ..microkernel import Tile
 from . import depthwise, direct
-from .cache_tiles import corner_of, part_sizes, parts, shared_cycles
+from .cache_tiles import channel_splits, corner_of, shared_cycles, split_sizes
 from .depthwise import Depthwise
 from .direct_plan import Direct, Plan
 from .regions import Region
 from .winograd_plan import plan_for
 
 _CALL_CYCLES = 5000
-"""To call another kernel, and for its threads to start and to meet."""
+"""The cost of calling a second kernel, with starting and joining its threads."""
 _L3_SHARE = 4
 """A tensor of more than so many times a core's own cache goes to memory and back."""
 
 
-class _Pair:
+class _Layers:
     def __init__(self, first: Conv, second: Conv, machine: Machine) -> None:
         self.machine, self.images = machine, first.shape[0]
         self.first = Direct(first, machine)
         self.between = self.first.output
         self.second = Depthwise(replace(second, source=Source.of(self.between)), machine)
 
-    def first_box(self, box: Shape) -> Shape:
-        reach = self.second.reach(box)
+    def first_cache_tile(self, cache_tile: Shape) -> Shape:
+        reach = self.second.reach(cache_tile)
         return (math.prod(reach),) if self.first.is_flat else reach
 
-    def scratch(self, tile: Tile, box: Shape) -> Array:
-        return self.between.like((1, tile.width, *self.second.reach(box)), self.between.dtype)
+    def scratch(self, tile: Tile, cache_tile: Shape) -> Array:
+        return replace(self.between, shape=(1, tile.width, *self.second.reach(cache_tile)))
 
     def plans(self) -> Iterator[Plan]:
-        """Each box is whole rows of the second's output."""
-        first, second, (height, *rest) = self.first, self.second, self.second.plane
+        """Each cache tile is whole rows of the second's output."""
+        first, second, (height, *rest) = self.first, self.second, self.second.spatial
 
         def room(inner: Shape) -> int:
-            return self.machine.l2_bytes * 5 // 8 - first.band(inner).bytes
+            return self.machine.l2_bytes * 5 // 8 - first.footprint(inner).bytes
 
-        for rows in part_sizes(height):
-            box, count = (rows, *rest), self.images * ceil_div(height, rows)
-            if box[-1] < second.run or count > 64 * self.machine.cores * self.images:
+        for rows in split_sizes(height):
+            cache_tile, count = (rows, *rest), self.images * ceil_div(height, rows)
+            if cache_tile[-1] < second.run or count > 64 * self.machine.cores * self.images:
                 return
-            inner = self.first_box(box)
-            fitting = (t for t in first.tiles() if self.scratch(t, box).bytes <= room(inner))
+            inner = self.first_cache_tile(cache_tile)
+            fitting = (t for t in first.tiles() if self.scratch(t, cache_tile).bytes <= room(inner))
             for tile in first.best_tiles(inner, fitting):
-                each = first.box_cycles(tile, inner) + tile.vectors * second.box_cycles(box)
-                for part, tasks in parts(first.channel_tiles(tile), count, self.machine):
+                each = first.cache_tile_cycles(tile, inner)
+                each += tile.vectors * second.cache_tile_cycles(cache_tile)
+                for part, tasks in channel_splits(first.channel_tiles(tile), count, self.machine):
                     task = first.read_cycles(inner) + part * each
-                    yield Plan(tile, box, part, shared_cycles(tasks, task, self.machine))
+                    yield Plan(tile, cache_tile, part, shared_cycles(tasks, task, self.machine))
 
     def plan(self) -> Plan | None:
-        """None unless it beats the two kernels, though it makes the rows between boxes twice."""
+        """None unless it beats two kernels, though it computes twice the rows that tiles share."""
         first, second, between = self.first, self.second, self.between
         if plan_for(first.conv, self.machine):
             return None
-        tasks, each = self.images * between.blocks, second.box_cycles(second.plane)
+        tasks, each = self.images * between.blocks, second.cache_tile_cycles(second.spatial)
         apart = first.plan.cycles + tasks * each + _CALL_CYCLES
         is_huge = between.bytes > _L3_SHARE * self.machine.l2_bytes
         speed = self.machine.memory_bytes_per_cycle if is_huge else L3_BYTES_PER_CYCLE
@@ -78,29 +76,28 @@ class _Pair:
         return min(plans, key=lambda plan: plan.cycles, default=None)
 
 
-def kernel(spec: Pair, machine: Machine) -> Kernel | None:
+def kernel(spec: FusedLayers, machine: Machine) -> Kernel | None:
     if not isinstance(spec.second, Conv):
         return None
-    pair = _Pair(spec.first, spec.second, machine)
-    if not (plan := pair.plan()):
+    layers = _Layers(spec.first, spec.second, machine)
+    if not (plan := layers.plan()):
         return None
-    code, first, second = VectorCode(machine), pair.first, pair.second
-    tile, box, tiles = plan.tile, plan.box, first.channel_tiles(plan.tile)
-    making = direct.Loops(code, first, tile, pair.first_box(box))
-    filtering = depthwise.Loops(code, second, box)
-    tasks = (pair.images, ceil_div(second.plane[0], box[0]), ceil_div(tiles, plan.part))
-    with code.grid(tasks, int(plan.cycles)) as (image, band, part):
-        corner = corner_of(code, second.plane, box, (band, *[0] * len(box[1:])))
-        origin = second.origin(code, corner, box)
-        start = [origin[0] * math.prod(pair.between.shape[3:])] if first.is_flat else origin
-        x, scratch = making.input(image, start), code.scratch(pair.scratch(tile, box))
+    code, first, second = CpuBuilder(machine), layers.first, layers.second
+    tile, cache_tile, tiles = plan.tile, plan.cache_tile, first.channel_tiles(plan.tile)
+    making = direct.Loops(code, first, tile, layers.first_cache_tile(cache_tile))
+    filtering = depthwise.Loops(code, second, cache_tile)
+    tasks = (layers.images, ceil_div(second.spatial[0], cache_tile[0]), ceil_div(tiles, plan.part))
+    with code.grid(tasks, int(plan.cycles)) as (image, strip, part):
+        corner = corner_of(code, second.spatial, cache_tile, (strip, *[0] * len(cache_tile[1:])))
+        origin = second.origin(code, corner, cache_tile)
+        start = [origin[0] * math.prod(layers.between.shape[3:])] if first.is_flat else origin
+        x, scratch = making.input(image, start), code.scratch(layers.scratch(tile, cache_tile))
         with code.loop(code.share(tiles, plan.part, part)) as c:
             channels = part * plan.part + c
             between = Region(scratch, (image, channels * tile.vectors, *origin))
             making.compute(x, between, image, start, channels)
-            with code.loop(code.share(pair.between.blocks, tile.vectors, channels)) as j:
+            with code.loop(code.share(layers.between.blocks, tile.vectors, channels)) as j:
                 block = channels * tile.vectors + j
                 filtering.compute(between, image, block, corner)
-    return code.kernel(
-        "conv_depthwise", second.output, making.packing, second.packing, **vars(plan)
-    )
+    packings = making.packing, second.packing
+    return code.kernel("conv_depthwise", second.output, *packings, **vars(plan))

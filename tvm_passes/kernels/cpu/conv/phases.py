@@ -1,7 +1,7 @@
 """A transposed convolution as ordinary ones that multiply no zeros.
 
 Along an axis with stride `s`, the outputs `q * s + phase` all use the same taps, every `s`th one,
-and read neighbouring cells of the input. Any other convolution has one phase.
+and read neighbouring elements of the input. Any other convolution has one phase.
 """
 
 from __future__ import annotations
@@ -14,10 +14,8 @@ import numpy as np
 
 from ...._tvm import Expr
 from ....sizes import ceil_div
-from ...specs.array import Shape
-from ...specs.conv import Conv
-from ...specs.source import Source, Subsample
-from ...specs.window import Window
+from ...specs import Conv, Shape, Source, Window
+from ...specs.source import Subsample
 
 
 @dataclass(frozen=True)
@@ -59,11 +57,11 @@ class Phases:
     def of(conv: Conv) -> Phases:
         window, ones = conv.window, (1,) * len(conv.window.kernel)
         # Every phase has room for weights, though most have none if the stride dwarfs the kernel.
-        spread = conv.spread
-        if spread and window.dilations == ones and math.prod(spread.strides) <= 8 * window.taps:
-            axes = tuple(map(_Axis, spread.strides, window.kernel, window.before))
+        zeros = conv.inserted_zeros
+        if zeros and window.dilations == ones and math.prod(zeros.strides) <= 8 * window.taps:
+            axes = tuple(map(_Axis, zeros.strides, window.kernel, window.before))
             before = tuple(axis.before // axis.phases for axis in axes)
-            output = tuple(map(ceil_div, window.output, spread.strides))
+            output = tuple(map(ceil_div, window.output, zeros.strides))
             kernel = tuple(axis.span for axis in axes)
             window = replace(window, kernel=kernel, before=before, output=output)
             source = replace(conv.source, remaps=conv.source.remaps[:-1])

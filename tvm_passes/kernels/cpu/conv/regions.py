@@ -7,13 +7,12 @@ from dataclasses import dataclass
 from itertools import zip_longest
 
 from ...._tvm import Analyzer, Expr, index
-from ...specs.array import Array
-from ...specs.source import Source
+from ...specs import Array, Source
 from ...tir.builder import Memory
 from ...tir.formulas import read_source
 from ...tir.functions import rounded
 from ...tir.indexing import Lane, Point, clamped, ravel
-from ..builder import VectorCode
+from ..builder import CpuBuilder
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,10 +23,10 @@ class Region:
     origin: Sequence[Expr] = ()
 
     def _index(self, point: Point) -> list[Expr]:
-        if point.plane and point.plane[1:] == self.memory.array.shape[3:]:
+        if point.spatial and point.spatial[1:] == self.memory.array.shape[3:]:
             # Its rows are as long as the tensor's, so a position needs no division.
             *outer, position = point.coordinates
-            point = Point((*outer, *[0] * (len(point.plane) - 1), position))
+            point = Point((*outer, *[0] * (len(point.spatial) - 1), position))
         axes = zip_longest(point.index(self.memory.array), self.origin, fillvalue=0)
         # TVM's analysis of regions divides by zero if a variable is left to cancel.
         return [Analyzer().simplify(index(i - first)) for i, first in axes]
@@ -38,32 +37,32 @@ class Region:
     def read(self, point: Point) -> Expr:
         return self.memory.at(self.offset(point))
 
-    def write(self, code: VectorCode, point: Point, value: Expr) -> None:
+    def write(self, code: CpuBuilder, point: Point, value: Expr) -> None:
         code.store(self.memory, self._index(point), rounded(value, self.memory.array.dtype))
 
 
 def staged(
-    code: VectorCode,
+    code: CpuBuilder,
     source: Source,
     inputs: Sequence[Memory],
     array: Array,
     origin: Sequence[Expr],
     channel_of: Callable[[Expr, Expr], Expr] | None = None,
 ) -> Region:
-    """Part of a source, with its prologue and its borders. `array` may have the plane as one row.
+    """Compute part of a source, borders included, into scratch. `array` may be flat in space.
 
     `channel_of` says which channel each block and lane holds, if they are not in order.
     """
     scratch, (image, first, *corner), width = code.scratch(array), origin, array.shape[-1]
-    plane = source.shape[2:] if len(array.shape) < len(source.shape) else None
-    inner, before = source.without_last_pads() if array.block == 1 and not plane else (source, 0)
+    spatial = source.shape[2:] if len(array.shape) < len(source.shape) else None
+    inner, before = source.without_last_pads() if array.block == 1 and not spatial else (source, 0)
 
     def copy(read: Source, shift: int, start: Expr, end: Expr) -> None:
         with code.loop(end - start) as i, code.lanes(array.block) as lane:
-            cell = [a + b for a, b in zip(corner, (*row, start + i - shift), strict=True)]
+            element = [a + b for a, b in zip(corner, (*row, start + i - shift), strict=True)]
             own = Lane.of(array, first + block, lane) if array.block > 1 else first + block
             channel = channel_of(block, lane) if channel_of else own
-            value = read_source(read, inputs, Point((image, channel, *cell), plane))
+            value = read_source(read, inputs, Point((image, channel, *element), spatial))
             at = (0, block, *row, start + i, lane)[: len(array.stored_shape)]
             code.store(scratch, at, value.astype(array.dtype))
 

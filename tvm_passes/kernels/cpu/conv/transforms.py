@@ -17,7 +17,7 @@ from functools import cached_property, reduce
 import numpy as np
 
 from ...._tvm import Expr
-from ...tir.builder import Code
+from ...tir.builder import Builder
 
 _POINTS = {4: ((), ()), 6: ((), (1 / 2, -2.0)), 8: ((9 / 16, 7 / 4), ())}
 """By the size of a patch, the further points: those that come in pairs `±p`, and single ones. They
@@ -65,13 +65,13 @@ class Transform:
         a, g, b = (matrix**2 for matrix in self.matrices)
         return math.sqrt((a @ (g.sum(1) * b.sum(1))).max() / self.taps)
 
-    def of_input(self, code: Code, cells: Sequence[Expr]) -> list[Expr]:
+    def of_input(self, code: Builder, elements: Sequence[Expr]) -> list[Expr]:
         """`B d`. A row is a polynomial. One with the factor `x**2 - 1` is the rest of it, applied
         to differences. The rows for `p` and `-p` are `x (x ± p)` times a factor that they share."""
         if self.side == 1:
-            return list(cells)
+            return list(elements)
         b, (pairs, singles) = self.matrices[2], _POINTS[self.span]
-        differences = [code.hold(after - x) for x, after in zip(cells, cells[2:], strict=False)]
+        differences = [code.hold(b - a) for a, b in zip(elements, elements[2:], strict=False)]
 
         def over(row: np.ndarray, *roots: float) -> np.ndarray:
             return np.polynomial.polynomial.polydiv(row, np.poly(roots)[::-1])[0]
@@ -81,12 +81,12 @@ class Transform:
             parts = [code.hold(_dot(shared, given[k:])) for k in (2, 1)]
             return [_dot([1, p], parts), _dot([1, -p], parts)]
 
-        values = [_dot(over(b[0], 1, -1), differences), *both(b[1], 1, cells)]
+        values = [_dot(over(b[0], 1, -1), differences), *both(b[1], 1, elements)]
         for row, p in zip(b[3::2], pairs, strict=False):
             values += both(over(row, 1, -1), p, differences)
         return values + [_dot(over(row, 1, -1), differences) for row in b[-1 - len(singles) :]]
 
-    def of_products(self, code: Code, products: Sequence[Expr]) -> list[Expr]:
+    def of_products(self, code: Builder, products: Sequence[Expr]) -> list[Expr]:
         """`A m`. Even outputs need only the sum of each pair, and odd ones its difference."""
         if self.side == 1:
             return [_dot([1] * self.span, products)]

@@ -1,7 +1,7 @@
 """The loops of Winograd's convolution.
 
 A task transforms a band of patches, which then stays in cache. For each tile of channels it makes
-one product of matrices for each cell of a patch, and transforms the results into outputs.
+one product of matrices for each element of a patch, and transforms the results into outputs.
 """
 
 from __future__ import annotations
@@ -17,27 +17,25 @@ from ...._tvm import Expr, index, tir
 from ....sizes import ceil_div
 from ...kernel import Kernel
 from ...packing import Packing
-from ...specs.array import Array
-from ...specs.conv import Conv
-from ...specs.source import Pad, Source
+from ...specs import Array, Conv, Pad, Source
 from ...tir.builder import Memory
 from ...tir.formulas import evaluate, locate, read_source
 from ...tir.indexing import Lane, Point, ravel, unravel
-from ..builder import VectorCode
+from ..builder import CpuBuilder
 from ..machine import Machine
 from ..microkernel import accumulate, next_panel
 from .regions import Region
 from .transforms import TRANSFORMED, weight_transform
 from .winograd_plan import FLOAT32, Plan, grid_of, plan_for
-from .zero_windows import Holes
+from .zero_windows import ZeroWindows
 
 _MOST_PATCHES = 2
-"""That are fetched before each product of matrices."""
+"""To prefetch before each matrix product."""
 
 Read = Callable[[Sequence[Expr], Expr], Expr]
-"""Takes a cell of a patch, and a lane."""
+"""Takes an element of a patch, and a lane."""
 Write = Callable[[Sequence[Expr], Callable[[Expr], Expr]], None]
-"""Takes a cell, and the value of a lane."""
+"""Takes an element, and the value of a lane."""
 Watch = Callable[[Expr, Expr, Expr, Sequence[Expr]], None]
 """Takes a band, whether this is its first patch, a block and the corner of a patch just written."""
 
@@ -45,7 +43,7 @@ Watch = Callable[[Expr, Expr, Expr, Sequence[Expr]], None]
 def kernel(conv: Conv, machine: Machine) -> Kernel | None:
     if not (plan := plan_for(conv, machine)):
         return None
-    loops = Loops(code := VectorCode(machine), conv, plan)
+    loops = Loops(code := CpuBuilder(machine), conv, plan)
     loops.compute(code.argument(loops.output, "output"))
     return loops.kernel("winograd")
 
@@ -56,15 +54,14 @@ def _padded(conv: Conv, reach: Sequence[int]) -> Source:
     source, before = conv.source, conv.window.before
     axes = zip(conv.padded.shape[2:], source.shape[2:], reach, strict=True)
     widths = tuple((0, max(want - n, 0) if padded == n else 0) for padded, n, want in axes)
-    return (source.then(Pad(widths, "edge")) if any(map(any, widths)) else source).padded(
-        before, reach
-    )
+    source = source.then(Pad(widths, "edge")) if any(map(any, widths)) else source
+    return source.padded(before, reach)
 
 
 class Loops:
-    """Making them declares the kernel's inputs."""
+    """The kernel's loops. Making one declares the kernel's inputs."""
 
-    def __init__(self, code: VectorCode, conv: Conv, plan: Plan) -> None:
+    def __init__(self, code: CpuBuilder, conv: Conv, plan: Plan) -> None:
         self.code, self.conv, self.plan, self.tile = code, conv, plan, plan.tile
         self.lanes, self.grid = plan.tile.lanes, grid_of(conv, plan.transforms)
         self.sides = tuple(t.side for t in plan.transforms)
@@ -75,8 +72,8 @@ class Loops:
         self.bands = ceil_div(self.patches, self.size)
         self.output = Array(conv.shape, conv.epilogue.dtype, self.lanes)
         self.columns = ceil_div(self.output.blocks, self.tile.vectors)
-        plane = [n * side for n, side in zip(self.grid[1:], self.sides, strict=True)]
-        self.source = _padded(conv, conv.window.reach(plane))
+        spatial = [n * side for n, side in zip(self.grid[1:], self.sides, strict=True)]
+        self.source = _padded(conv, conv.window.reach(spatial))
         self.packing = self._packing()
         self.operands = code.arguments(conv.source.formula.operands, "x")
         self.weights = code.argument(self.packing.array, "weights")
@@ -105,16 +102,18 @@ class Loops:
             first, count = band * self.size, code.share(self.patches, self.size, band)
             tiles = code.share(ceil_div(self.patches, tile.rows), plan.band, band)
             # An odd stride keeps the patches of a tile out of each other's cache sets.
-            cells = (self.size, self.products | 1, self.lanes)
-            inputs = code.scratch(Array((blocks, *cells), dtype))
-            sums = code.scratch(Array((tile.vectors, *cells), dtype))
+            elements = (self.size, self.products | 1, self.lanes)
+            inputs = code.scratch(Array((blocks, *elements), dtype))
+            sums = code.scratch(Array((tile.vectors, *elements), dtype))
             between = code.scratch(Array((*self.spans, self.lanes), dtype))
             with code.loops(blocks, tiles * tile.rows) as (block, i):
                 corner = self._corner(tir.min(first + i, index(self.patches - 1)))
                 self._transform_input(inputs, between, block, i, corner)
-            holes = Holes(code, self.source, self.operands, plan.transforms, self.size, self.lanes)
+            zeros = ZeroWindows(
+                code, self.source, self.operands, plan.transforms, self.size, self.lanes
+            )
             with code.loop(count) as i:
-                holes.find(i, partial(self.point, self._corner(first + i)))
+                zeros.find(i, partial(self.point, self._corner(first + i)))
             with code.loop(code.share(self.columns, plan.part, part)) as c:
                 column = part * plan.part + c
                 with code.loops(self.products, tiles) as (product, t):
@@ -125,20 +124,20 @@ class Loops:
                 vectors = code.share(self.output.blocks, tile.vectors, column)
                 with code.loops(vectors, count) as (j, i):
                     block, corner = column * tile.vectors + j, self._corner(first + i)
-                    write = partial(self._write, result, partial(holes.masked, i), block, corner)
-                    self._passes(partial(self._cell, sums, j, i), write, between, is_input=False)
+                    write = partial(self._write, result, partial(zeros.masked, i), block, corner)
+                    self._passes(partial(self._element, sums, j, i), write, between, is_input=False)
                     watch(band, i.equal(0), block, corner)
 
     def _corner(self, patch: Expr) -> list[Expr]:
-        """Its image, and its first output."""
+        """A patch's image, and the position of its first output."""
         image, *at = unravel(patch, self.grid)
         axes = zip(at, self.conv.window.dilations, self.sides, strict=True)
-        cell = (i // dilation * dilation * side + i % dilation for i, dilation, side in axes)
-        return [self.code.number(i) for i in (image, *cell)]
+        element = (i // dilation * dilation * side + i % dilation for i, dilation, side in axes)
+        return [self.code.number(i) for i in (image, *element)]
 
     def point(self, corner: Sequence[Expr], block: Expr, at: Sequence[Expr], lane: Expr) -> Point:
-        cell = self.conv.window.cell(corner[1:], at)
-        return Point((corner[0], Lane(block, lane, self.lanes), *cell))
+        element = self.conv.window.input_at(corner[1:], at)
+        return Point((corner[0], Lane(block, lane, self.lanes), *element))
 
     def _passes(self, read: Read, write: Write, between: Memory, is_input: bool) -> None:
         """Transform a patch along each axis in turn, one line of vectors at a time.
@@ -153,10 +152,10 @@ class Loops:
             transform = self.plan.transforms[axis]
             apply = transform.of_input if is_input else transform.of_products
             at = [(*others[:axis], i, *others[axis:]) for i in range(transform.span)]
-            cells = code.vectors(self.lanes, lambda v: [code.hold(read(cell, v)) for cell in at])
-            values = code.vectors(self.lanes, lambda v: apply(code, [cell[v] for cell in cells]))
-            for cell, value in zip(at, values, strict=False):
-                write(cell, value.__getitem__)
+            given = code.vectors(self.lanes, lambda v: [code.hold(read(each, v)) for each in at])
+            values = code.vectors(self.lanes, lambda v: apply(code, [each[v] for each in given]))
+            for element, value in zip(at, values, strict=False):
+                write(element, value.__getitem__)
             sizes[axis] = len(values)
 
         def keep(at: Sequence[Expr], value: Callable[[Expr], Expr]) -> None:
@@ -191,7 +190,7 @@ class Loops:
         turn: Expr,
         turns: int,
     ) -> None:
-        """One turn's share of some blocks of a band: as many cells as each patch has outputs."""
+        """Prefetch one of `turns` shares of a band: for each patch, as much as it has outputs."""
         code, items = self.code, blocks * self.size
         if not (large := [m for m in memories if m.array.block == self.lanes and code.is_large(m)]):
             return
@@ -204,7 +203,7 @@ class Loops:
                     code.fetch_all(memory, start, self.sides[-1] * self.lanes)
 
     def _fetch_inputs(self, first: Expr, turn: Expr) -> None:
-        """Of the next band, the cells that no patch before it has read."""
+        """Prefetch those inputs of the next band that no earlier patch has read."""
 
         def point(corner: Sequence[Expr], block: Expr, at: Sequence[Expr]) -> Point:
             new = [i + t.taps - 1 for i, t in zip(at, self.plan.transforms, strict=True)]
@@ -239,16 +238,15 @@ class Loops:
             with code.unrolled(tile.rows) as i, code.lanes(self.lanes) as v:
                 code.store(sums, (j, t * tile.rows + i, product, v), total(i, j, v))
 
-    def _cell(self, sums: Memory, j: Expr, i: Expr, at: Sequence[Expr], lane: Expr) -> Expr:
+    def _element(self, sums: Memory, j: Expr, i: Expr, at: Sequence[Expr], lane: Expr) -> Expr:
         return sums(j, i, ravel(at, self.spans), lane)
 
     def inside(self, corner: Sequence[Expr], at: Sequence[Expr]) -> list[Expr]:
         """The conditions for a patch's output to exist, less those that always hold."""
         window = self.conv.window
-        axes = zip(
-            window.cell(corner[1:], at), window.output, self.grid[1:], self.sides, strict=True
-        )
-        return [cell < size for cell, size, count, side in axes if count * side > size]
+        position = window.input_at(corner[1:], at)
+        axes = zip(position, window.output, self.grid[1:], self.sides, strict=True)
+        return [element < size for element, size, count, side in axes if count * side > size]
 
     def _write(
         self,

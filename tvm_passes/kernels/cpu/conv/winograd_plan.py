@@ -8,20 +8,18 @@ from dataclasses import dataclass
 from itertools import islice, product
 
 from ....sizes import ceil_div, size_in_bytes
-from ...specs.array import Shape
-from ...specs.conv import Conv
-from ...specs.number_types import NumberTypes
+from ...specs import Conv, NumberTypes, Shape
 from ..machine import L3_BYTES_PER_CYCLE, Machine
 from ..microkernel import Tile
 from . import direct_plan
-from .cache_tiles import part_sizes, parts, shared_cycles
+from .cache_tiles import channel_splits, shared_cycles, split_sizes
 from .transforms import MOST_ROUNDING, Transform
 
 _PASS_CYCLES = 1.5
 """For a vector of a patch, to transform it along one axis."""
 _MOST_PRODUCTS = 160
 _MAX_DEPTH = 4096
-"""Past this a band no longer fits any cache."""
+"""Input channels. With more, a band of transformed patches fits no cache."""
 _TILES_TRIED = 4
 FLOAT32 = NumberTypes.exact("float32", _MAX_DEPTH)
 """The transforms' rounding is known for these types only."""
@@ -61,13 +59,13 @@ def _plans(conv: Conv, transforms: tuple[Transform, ...], machine: Machine) -> I
         rows, columns = ceil_div(patches, tile.rows), ceil_div(blocks_out, tile.vectors)
         tile_bytes = tile.rows * products * (blocks_in + tile.vectors) * size
         most = max(machine.l2_bytes * 3 // 4 // tile_bytes, 1)
-        for band in islice((n for n in part_sizes(rows) if n <= most), 4 + machine.cores):
+        for band in islice((n for n in split_sizes(rows) if n <= most), 4 + machine.cores):
             each = band * products * tile.cycles(conv.depth)
             each += band * tile.rows * tile.vectors * transforming
             if weight_bytes + band * tile_bytes > machine.l2_bytes:
                 again = 1 - 1 / ceil_div(rows, band)
                 each += again * products * conv.depth * tile.vectors * size / L3_BYTES_PER_CYCLE
-            for part, tasks in parts(columns, ceil_div(rows, band), machine):
+            for part, tasks in channel_splits(columns, ceil_div(rows, band), machine):
                 task = band * tile.rows * blocks_in * transforming + part * each
                 cycles = _with_weights(shared_cycles(tasks, task, machine), weight_bytes, machine)
                 yield Plan(transforms, tile, band, part, cycles)
@@ -82,7 +80,7 @@ def plan_for(conv: Conv, machine: Machine) -> Plan | None:
     """None where it does not apply, or is no faster than the direct kernel."""
     if not machine.winograd or not machine.lanes(FLOAT32.input) <= conv.depth <= _MAX_DEPTH:
         return None
-    if conv.groups > 1 or max(conv.window.strides) > 1 or conv.spread:
+    if conv.groups > 1 or max(conv.window.strides) > 1 or conv.inserted_zeros:
         return None
     if not conv.constant_weights or conv.direct_sums or conv.types.multiplied != FLOAT32.multiplied:
         return None

@@ -7,24 +7,24 @@ error where a direct sum gives 0. Models divide by such sums, and compare them w
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 from ...._tvm import Expr, index, tir
 from ....sizes import ceil_div
-from ...specs.array import Array
-from ...specs.source import Source
+from ...specs import Array, Source
 from ...tir.builder import Memory, Vector
 from ...tir.formulas import locate, read_source
 from ...tir.indexing import Point, ravel
-from ..builder import VectorCode
+from ..builder import CpuBuilder
 from .transforms import Transform
 
 
-class Holes:
-    """For each output of a band of patches, a word of ones, or of zeros if it is in a hole."""
+class ZeroWindows:
+    """For each output of a band of patches, a word of ones, or of zeros if its window is."""
 
     def __init__(
         self,
-        code: VectorCode,
+        code: CpuBuilder,
         source: Source,
         operands: Sequence[Memory],
         transforms: Sequence[Transform],
@@ -78,9 +78,8 @@ class Holes:
             code.loop(ceil_div(depth, lanes)) as block,
             code.when(found[0].equal(0)),
         ):
-            values = code.vector(
-                lanes, lambda v: read_source(self.source, self.operands, point(block, at, v))
-            )
+            read = partial(read_source, self.source, self.operands)
+            values = code.vector(lanes, lambda v: read(point(block, at, v)))
             bits = code.filled(1, 0, "int32")
             with code.loop(code.share(depth, lanes, block)) as v:
                 code.set(bits, 0, bits[0] | tir.reinterpret("int32", values[v]))

@@ -11,7 +11,8 @@ from tvm import relax
 from ....kernels import registry
 from ....kernels.backends import Backend
 from ....kernels.cpu.machine import Machine
-from ....kernels.specs.recurrent import GATES, LANES, Activation, Direction, Recurrent
+from ....kernels.specs import Recurrent
+from ....kernels.specs.recurrent import GATES, LANES, Activation, Direction
 from ....kernels.tir.recurrent import ACTIVATIONS
 from ....relax.constants import to_relax
 from ....relax.lower.fallback import KERNEL

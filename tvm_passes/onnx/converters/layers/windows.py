@@ -11,12 +11,12 @@ from tvm import relax, te
 from .... import limits
 from ...._tvm import Expr, tir
 from ....fold.affine import along
+from ....kernels.specs import Window
 from ....kernels.specs.attributes import Attributes
 from ....kernels.specs.pool import sliding_axes
-from ....kernels.specs.window import Window
 from ....kernels.te.definitions import pool_indices, reduce_axes
 from ....kernels.tir.indexing import clamped, ravel
-from ....relax.values import AVERAGE_POOLS, CONVS, MAX_POOLS, TRANSPOSED_CONVS
+from ....relax.op_names import AVERAGE_POOLS, CONVS, MAX_POOLS, TRANSPOSED_CONVS
 from ...node import Node, Value
 from ..guards import within
 from ..indexing import scattered
