@@ -87,7 +87,8 @@ def _plans(names: Sequence[str], calls: Sequence[KernelCall]) -> Iterator[str]:
         by_name[call.function].append(call)
     for name in filter(names.__contains__, dict.fromkeys([*by_name, *sorted(names)])):
         yield f"\n{name}\n"
-        plan = by_name[name][0].plan if by_name[name] else {"rule": "fallback"}
+        rule = "the importer's own loops" if name.startswith("tvm_passes_") else "fallback"
+        plan = by_name[name][0].plan if by_name[name] else {"rule": rule}
         for key, value in plan.items():
             shown = f"{value:,.0f}, estimated" if key == "cycles" else value
             yield f"  {key.replace('_', ' ')}: {shown}\n"

@@ -20,7 +20,7 @@ def power_of_two(at_most: int) -> int:
 @cache
 def itemsize(dtype: str) -> int:
     """For a dtype as TVM spells it, which numpy may not know: "bfloat16", "float32x8"."""
-    found = re.fullmatch(r"[a-z]+(\d*)\w*?(?:x(\d+))?", dtype)
+    found = re.fullmatch(r"(?:bool|u?int|b?float)(\d*)\w*?(?:x(\d+))?", dtype)
     assert found, dtype
     return ceil_div(int(found[1] or 8) * int(found[2] or 1), 8)
 

@@ -93,3 +93,24 @@ def test_adaptive_pools_with_unequal_windows(plane, output, spelling):
         op = partial(getattr(relay.nn, f"adaptive_{kind}_pool{len(plane)}d"), output_size=output)
         want = stored(windows.adaptive_pool(x, output, reduce), layout)
         check(lambda x, op=op: op(x, layout=layout), stored(x, layout), want, name)
+
+
+def test_pools_that_meet_each_keep_what_is_theirs():
+    """One tensor is read in two layouts, and a value between two kernels is an output too."""
+    x = random(2, 6, 6, 6) - 1
+
+    def layers(x):
+        first = relay.nn.relu(relay.nn.max_pool2d(x, 3, padding=1))
+        second = relay.nn.max_pool2d(first, 3, padding=1, layout="NHWC")
+        third = relay.nn.max_pool2d(first * first, 3, padding=1)
+        return relay.Tuple([first, relay.tanh(second - third)])
+
+    def pool(x):
+        return windows.max_pool(x, [3, 3], pads=[1] * 4)
+
+    library, _ = build(module_of(layers, x=x))
+    assert kernels(library).count("tvm_passes_max_pool") == 3
+    first = pool(x.astype(float)).clip(0)
+    want = np.tanh(stored(pool(np.moveaxis(first, 3, 1)), "NHWC") - pool(first * first))
+    for got, each in zip(run(library, x=x), (first, want), strict=True):
+        assert_close(got, each)

@@ -5,8 +5,10 @@ import sys
 
 import pytest
 import tvm
+from tvm import relay
 
 import tvm_passes
+from tvm_passes._tvm.v0_19 import type_if_inferred
 
 
 def python(code):
@@ -27,7 +29,7 @@ with tvm_passes.relay.PassContext(opt_level=3):
 
 
 @pytest.mark.parametrize("name", ["compile", "load", "Model", "relax.pipeline"])
-def test_the_other_line_says_what_is_installed(name):
+def test_the_other_version_says_what_is_installed(name):
     with pytest.raises(tvm_passes.Error, match=f"{name} needs.*{tvm.__version__}.*pip install"):
         eval(f"tvm_passes.{name}")("model.onnx")
 
@@ -36,3 +38,11 @@ def test_so_does_the_command_line():
     result = python("from tvm_passes.cli import main; main()")
     assert (result.returncode, result.stderr.count("\n")) == (2, 1)
     assert "needs the Relax of TVM 0.27" in result.stderr
+
+
+def test_type_if_inferred():
+    """It reads a private field of TVM's."""
+    y = relay.nn.relu(relay.var("x", shape=(2, 3)))
+    assert type_if_inferred(y) is None
+    typed = relay.transform.InferType()(tvm.IRModule.from_expr(y))["main"].body
+    assert type_if_inferred(typed) == relay.TensorType((2, 3))

@@ -11,10 +11,12 @@ import tvm_passes
 from tests.cases.gpu import SPECS
 from tests.deploy.support import ELF_MACHINES, elf_machine, every_kernel
 from tests.support import inputs_for
+from tvm_passes import deploy
 from tvm_passes._tvm.schedule import lower_blocks
 from tvm_passes.compare.net import Net
 from tvm_passes.kernels.backends import Backend
 from tvm_passes.kernels.cuda.gpu import Gpu
+from tvm_passes.kernels.specs import Array, Dense, Formula, NumberTypes, Source
 
 LIMITS = {"max_threads_per_block": 1024, "max_shared_memory_per_block": 48 << 10}
 FATBIN = b"\x50\xed\x55\xba"
@@ -86,3 +88,19 @@ def test_a_kernel_that_is_only_for_a_cpu_is_refused_by_name():
     )
     with pytest.raises(tvm_passes.Error, match="NonMaxSuppression runs only on a CPU"):
         tvm_passes.compile(model, "cuda")
+
+
+@pytest.mark.parametrize(
+    "row", Gpu.of(tvm_passes.target("cuda")).instructions, ids=lambda r: r.name
+)
+def test_each_instruction_is_emitted(row, tmp_path):
+    target, types = (
+        tvm_passes.target("cuda"),
+        NumberTypes(row.multiplied, row.summed, row.multiplied[1]),
+    )
+    spec = Dense(Source.of(Array((8, 32), types.input)), 32, Formula.keeping(row.summed), types)
+    kernel = Backend.of(target).kernel(spec)
+    module = tvm.tirx.build(kernel.func.with_attr("global_symbol", "dense"), target)
+    source = module.imports[0].inspect_source("cuda").encode()
+    assert row.name in kernel.plan["tile"]
+    assert row.name.encode() in deploy.gpu.compiled("ptx", "sm_90", tmp_path, source)

@@ -16,9 +16,8 @@ ENOUGH_BLOCKS = 128
 """To give every multiprocessor work. A target does not say how many it has, and this is about the
 most; a smaller GPU loses nothing by running them in turn."""
 _INSTRUCTIONS = (
-    Instruction("fma.f32", "sm_20", ("float32", "float32"), "float32", 1),
-    Instruction("fma.f64", "sm_20", ("float64", "float64"), "float64", 1),
-    Instruction("fma.f16", "sm_53", ("float16", "float16"), "float16", 1),
+    Instruction("fma.rn.f32", "sm_20", ("float32", "float32"), "float32", 1),
+    Instruction("fma.rn.f64", "sm_20", ("float64", "float64"), "float64", 1),
 )
 """Each is one thread's. Its feature is the first architecture that has it."""
 
@@ -39,7 +38,7 @@ class Gpu:
         keys = "max_num_threads", "thread_warp_size", "max_shared_memory_per_block"
         defaults = Gpu.threads, Gpu.warp, Gpu.shared_bytes
         threads, warp, shared = map(int, map(target.attrs.get, keys, defaults))
-        arch = int(str(target.attrs["arch"]).strip("sm_af"))
+        arch = int(str(target.attrs.get("arch", "sm_50")).strip("sm_af"))
         rows = tuple(row for row in _INSTRUCTIONS if int(row.feature.strip("sm_")) <= arch)
         return Gpu(power_of_two(threads), warp, shared, rows)
 

@@ -6,7 +6,7 @@ import math
 from contextlib import suppress
 
 from ..._tvm import Expr, PrimFunc, dtype_of, opaque, tir
-from ..._tvm.nodes import Load, contains, map_nodes, operator, variables_in
+from ..._tvm.nodes import Call, Load, contains, map_nodes, operator, variables_in
 from ..._tvm.schedule import (
     Block,
     BlockNode,
@@ -24,7 +24,6 @@ from ..tir.divisions import with_safe_divisions
 from ..tir.floats import with_exact_floats
 from ..tir.lets import without_lets
 from . import stages
-from .calls import Call
 
 _POLYNOMIALS = {"exp": fn.exp, "erf": fn.erf, "tanh": fn.tanh, "sigmoid": fn.sigmoid}
 _SCALAR_ONLY = ("sinh", "cosh")
