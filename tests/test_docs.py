@@ -69,3 +69,14 @@ def test_the_list_of_operators():
     # SequenceMap is defined as a Loop.
     others = {schema.name for schema in onnx.defs.get_all_schemas()} - ours - tvms - {"SequenceMap"}
     assert defined == {name for name in others if has_definition(ir.node(name, []))}
+
+
+@pytest.mark.parametrize("page", ["docs/architecture.md", "CONTRIBUTING.md"])
+def test_each_file_that_the_guides_name_exists(page):
+    root = Path(__file__).parents[1]
+    files = [
+        f"/{path}" for folder in ("tvm_passes", "tests") for path in (root / folder).rglob("*.py")
+    ]
+    names = re.findall(r"`([\w/]+\.py)`", (root / page).read_text("utf-8"))
+    assert names
+    assert [name for name in names if not any(f.endswith(f"/{name}") for f in files)] == []

@@ -183,8 +183,9 @@ def test_on_stack():
     with code.loop(1000) as i:
         code.store(x, [i], copy[999 - i])
     func = code.function().with_attr("global_symbol", "main")
-    sources = (tir.build(each, LLVM).inspect_source("ll") for each in (func, nodes.on_stack(func)))
-    assert ["alloca [1000 x float]" in source for source in sources] == [
-        True,
-        False,
-    ]
+    func = func.with_attr("target", LLVM)
+    for key, number in ("device_id", 0), ("device_type", 1):
+        func = func.with_body(tir.AttrStmt("default", key, tir.const(number), func.body))
+    modules = (tvm.IRModule({"main": each}) for each in (func, nodes.on_stack(func)))
+    texts = (tir.transform.LowerTVMBuiltin()(module).script() for module in modules)
+    assert ["AllocWorkspace" in text for text in texts] == [True, False]

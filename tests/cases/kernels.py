@@ -52,7 +52,7 @@ for _kind in "max", "average":
 _pool("dilated", "max", (1, 2, 9, 20), [2, 3], dilations=[3, 2], pads=[1] * 4)
 _pool("counting_pads", "average", (1, 2, 8, 9), [3, 3], pads=[1] * 4, count_include_pad=1)
 _pool(
-    "counting_pads_but_not_ceil_cells",
+    "counting_pads_but_not_ceil_elements",
     "average",
     (1, 2, 8, 8),
     [3, 3],

@@ -111,8 +111,8 @@ def test_indices_name_the_first_maximum(dtype, storage_order):
     y, indices = run(lambda x: ops.max_pool(x, [3, 2], return_indices=True, **options), x)
     assert indices.dtype == np.int64
     for n, c, i, j in np.ndindex(y.shape):
-        cells = [(a, b) for a in range(2 * i - 1, 2 * i + 2) for b in (j - 1, j)]
-        a, b = max((ab for ab in cells if 0 <= ab[0] < 5 and 0 <= ab[1] < 7), key=x[n, c].item)
+        elements = [(a, b) for a in range(2 * i - 1, 2 * i + 2) for b in (j - 1, j)]
+        a, b = max((ab for ab in elements if 0 <= ab[0] < 5 and 0 <= ab[1] < 7), key=x[n, c].item)
         within = b * 5 + a if storage_order else a * 7 + b
         assert (y[n, c, i, j], indices[n, c, i, j]) == (x[n, c, a, b], (n * 2 + c) * 35 + within)
 

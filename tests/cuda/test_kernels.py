@@ -18,7 +18,7 @@ from tests.kernels.cpu.test_reductions import (
     test_an_exported_group_norm_is_one_kernel,
     test_any_plane,
     test_instance_norm_of_hard_planes,
-    test_instance_norm_whose_first_cell_is_an_outlier,
+    test_instance_norm_whose_first_element_is_an_outlier,
 )
 from tests.kernels.test_cases import test_cases
 from tests.onnx.converters.test_guards import (

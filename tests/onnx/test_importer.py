@@ -95,7 +95,9 @@ def test_a_branch_for_other_shapes_fails_only_if_it_is_taken(fitting):
     model = net.model(net.op("If", net.input(name="flag", dtype=bool), **branches))
     inputs = inputs_for(model) | {"flag": np.array(fitting)}
     compiled = check(model, inputs)
-    with pytest.raises(tvm_passes.Error, match=r"took a branch .* has a window of 7 for 5 cells"):
+    with pytest.raises(
+        tvm_passes.Error, match=r"took a branch .* has a window of 7 for 5 elements"
+    ):
         compiled.run(inputs | {"flag": not fitting})
 
 

@@ -89,8 +89,8 @@ def strided_slice(x, starts, ends, axes=None, steps=None):
         n, step = x.shape[axis], 1 if steps is None else int(steps[i])
         start, end = (int(at) + n * (int(at) < 0) for at in (starts[i], ends[i]))
         last = n if step > 0 else n - 1
-        cells = range(min(max(start, 0), last), min(max(end, last - n), last), step)
-        x = x.take(np.array(cells, int), axis)
+        elements = range(min(max(start, 0), last), min(max(end, last - n), last), step)
+        x = x.take(np.array(elements, int), axis)
     return x
 
 

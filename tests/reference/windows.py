@@ -17,7 +17,7 @@ def _halves(total, attributes):
 
 
 def windows(plane, kernel, attributes):
-    """Per axis, for each output: the taps that land inside, their cells, and the taps in bounds
+    """Per axis, for each output: the taps that land inside, their elements, and the taps in bounds
     of the padded input."""
     axes = []
     for size, k, axis in zip(plane, kernel, _per_axis(attributes, len(plane)), strict=True):
@@ -31,9 +31,9 @@ def windows(plane, kernel, attributes):
         while start + span <= size + after + overhang:
             if attributes.get("ceil_mode") and start >= size:
                 break
-            cells = start + dilation * np.arange(k)
-            taps = np.flatnonzero((cells >= 0) & (cells < size))
-            positions.append((taps, cells[taps], np.count_nonzero(cells < size + after)))
+            elements = start + dilation * np.arange(k)
+            taps = np.flatnonzero((elements >= 0) & (elements < size))
+            positions.append((taps, elements[taps], np.count_nonzero(elements < size + after)))
             start += stride
         axes.append(positions)
     return axes
@@ -43,8 +43,10 @@ def _each_window(x, kernel, attributes, value):
     axes = windows(x.shape[2:], kernel, attributes)
     results = []
     for position in np.ndindex(*map(len, axes)):
-        taps, cells, counts = zip(*(a[i] for a, i in zip(axes, position, strict=True)), strict=True)
-        results.append(value(x[..., *np.ix_(*cells)].reshape(*x.shape[:2], -1), taps, counts))
+        taps, elements, counts = zip(
+            *(a[i] for a, i in zip(axes, position, strict=True)), strict=True
+        )
+        results.append(value(x[..., *np.ix_(*elements)].reshape(*x.shape[:2], -1), taps, counts))
     return np.stack(results, -1).reshape(*results[0].shape, *map(len, axes))
 
 
@@ -55,16 +57,16 @@ def _biased(y, bias):
 def conv(x, w, bias=None, **attributes):
     groups = attributes.get("group", 1)
 
-    def product(cells, taps, _):
-        depth = cells[0].size // groups
+    def product(elements, taps, _):
+        depth = elements[0].size // groups
         weights = w[..., *np.ix_(*taps)].reshape(groups, len(w) // groups, depth)
-        return (weights @ cells.reshape(len(x), groups, depth, 1)).reshape(len(x), -1)
+        return (weights @ elements.reshape(len(x), groups, depth, 1)).reshape(len(x), -1)
 
     return _biased(_each_window(x, w.shape[2:], attributes, product), bias)
 
 
 def conv_transpose(x, w, bias=None, **attributes):
-    """Each axis is a 0/1 table of which (cell, tap) lands on which output."""
+    """Each axis is a 0/1 table of which (element, tap) lands on which output."""
     rank, groups = x.ndim - 2, attributes.get("group", 1)
     tables = []
     for axis, (stride, dilation, before, after) in enumerate(_per_axis(attributes, rank)):
@@ -76,10 +78,10 @@ def conv_transpose(x, w, bias=None, **attributes):
         elif "SAME" in attributes.get("auto_pad", ""):
             before, after = _halves(full - size * stride, attributes)
         tables.append((lands[..., None] == np.arange(before, full - after)).astype(float))
-    cells, taps, outputs = "abc"[:rank], "def"[:rank], "xyz"[:rank]
-    landing = ",".join(map("".join, zip(cells, taps, outputs, strict=True)))
+    elements, taps, outputs = "abc"[:rank], "def"[:rank], "xyz"[:rank]
+    landing = ",".join(map("".join, zip(elements, taps, outputs, strict=True)))
     y = np.einsum(
-        f"ngi{cells},gio{taps},{landing}->ngo{outputs}",
+        f"ngi{elements},gio{taps},{landing}->ngo{outputs}",
         x.reshape(len(x), groups, -1, *x.shape[2:]),
         w.reshape(groups, -1, *w.shape[1:]),
         *tables,
@@ -94,8 +96,8 @@ def max_pool(x, kernel_shape, **attributes):
 
 
 def average_pool(x, kernel_shape, count_include_pad=0, **attributes):
-    def mean(cells, _, counts):
-        return cells.sum(-1) / (math.prod(counts) if count_include_pad else cells.shape[-1])
+    def mean(elements, _, counts):
+        return elements.sum(-1) / (math.prod(counts) if count_include_pad else elements.shape[-1])
 
     return _each_window(x, kernel_shape, attributes, mean)
 

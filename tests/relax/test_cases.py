@@ -5,7 +5,6 @@ from unittest import mock
 import pytest
 import tvm_ffi
 from tvm import relax
-from tvm.relax.frontend.onnx.onnx_frontend import Resize
 
 import tvm_passes
 from tests import reference
@@ -13,6 +12,7 @@ from tests.cases.folding import CASES, check_report
 from tests.cases.random_graphs import random_graph
 from tests.support import assert_close, calls, check, inputs_for, onnx_report
 from tvm_passes.onnx import importer
+from tvm_passes.onnx.converters import tvm_converters
 from tvm_passes.onnx.read import read, signature_of
 
 
@@ -21,7 +21,7 @@ def imported(model):
     loaded = read(model)
     with (
         mock.patch.dict(importer.CONVERTERS) as converters,
-        mock.patch.dict(importer.tvm_converters.CONVERTERS, Resize=Resize),
+        mock.patch.object(tvm_converters, "ALLOWED", (*tvm_converters.ALLOWED, "Resize")),
         mock.patch.object(importer, "widen_float16", return_value=lambda module: module),
     ):
         del converters["Resize"]

@@ -48,7 +48,7 @@ def on_stack(func: PrimFunc) -> PrimFunc:
     """Keep the small buffers of a function without blocks on the stack.
 
     TVM takes a buffer of 1 kB or more from its workspace allocator, and LLVM cannot keep such a
-    buffer in registers.
+    buffer in registers. A bundle heeds the mark; in a library, 0.27's `StorageRewrite` drops it.
     """
 
     def marks(shape: Sequence[Expr]) -> dict[str, Expr]:

@@ -1,1 +1,1 @@
-"""Kernels: a frozen spec and a TE compute for each operator, and its schedules per back end."""
+"""Kernels: a spec for each operator, and each back end's rules that turn one into TensorIR."""

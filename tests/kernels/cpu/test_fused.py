@@ -53,7 +53,7 @@ def test_an_instance_norm_takes_its_moments_from_winograd(plane, channels, machi
     assert layers(compiled) == ["winograd_instance_norm"]
 
 
-def test_those_moments_survive_a_large_mean_and_an_outlier_in_the_first_cell():
+def test_those_moments_survive_a_large_mean_and_an_outlier_in_the_first_element():
     """The layer before is an exact sum, so that only the norm rounds."""
     net = Net()
     y = net.conv(net.input(1, 32, 90, 90), 32, 3)

@@ -32,7 +32,7 @@ def test_any_plane(plane, batch, channels, dtype, machine, is_blocked):
     [
         pytest.param((1, 2, 200, 201), np.float32, 1e4, 1, id="mean-dwarfs-deviation"),
         pytest.param((2, 3, 9, 9), np.float32, 3.7, 0, id="constant-plane"),
-        pytest.param((1, 3, 1, 1), np.float32, 0, 1, id="one-cell"),
+        pytest.param((1, 3, 1, 1), np.float32, 0, 1, id="one-element"),
         pytest.param((1, 2, 160, 160), np.float16, 300, 50, id="float16-sums-overflow"),
     ],
 )
@@ -43,7 +43,7 @@ def test_instance_norm_of_hard_planes(shape, dtype, mean, std, is_blocked):
     check(model, inputs_for(model, mean, std))
 
 
-def test_instance_norm_whose_first_cell_is_an_outlier():
+def test_instance_norm_whose_first_element_is_an_outlier():
     net = Net()
     model = net.model(net.instance_norm(net.input(1, 1, 512, 512)))
     inputs = inputs_for(model)
