@@ -194,6 +194,6 @@ class Request:
         context = nullcontext() if is_watched else with_defaults({"tirx.disable_assert": True})
         with reported_as("TVM cannot compile the model"), self.target, context:
             module = passes(module)
+            yield module, joined(report, Report(warnings=passes.shape_warnings)), passes.calls
             if self.dump:
                 self.dump.kernels(module, passes.calls, self.target, for_bundle)
-            yield module, joined(report, Report(warnings=passes.shape_warnings)), passes.calls
