@@ -1,7 +1,5 @@
 """Where each buffer lies in the arena. Buffers whose lifetimes do not overlap share a place."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """Writing files whole or not at all, and never over an input or someone else's file."""
 
-from __future__ import annotations
-
 import errno
 import os
 import shutil

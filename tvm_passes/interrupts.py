@@ -1,7 +1,5 @@
 """Ctrl-C reaches the caller as a `KeyboardInterrupt`, whatever was running."""
 
-from __future__ import annotations
-
 import signal
 import threading
 from collections.abc import Iterator

@@ -1,7 +1,5 @@
 """How large a model may be. Each limit is checked before memory is taken for what it counts."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterable
 

@@ -1,7 +1,5 @@
 """The size of a tensor in bytes, and the integer arithmetic of tiles."""
 
-from __future__ import annotations
-
 import math
 import re
 from collections.abc import Iterable

@@ -1,7 +1,5 @@
 """The values of inputs, from `.npy` and `.npz` files."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from pathlib import Path
 

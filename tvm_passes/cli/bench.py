@@ -1,7 +1,5 @@
 """`tvm-passes bench`"""
 
-from __future__ import annotations
-
 import statistics
 from collections.abc import Callable, Mapping, Sequence
 from importlib.util import find_spec

@@ -1,7 +1,5 @@
 """`tvm-passes compile`"""
 
-from __future__ import annotations
-
 from pathlib import Path
 from typing import Annotated
 

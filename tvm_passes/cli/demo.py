@@ -1,7 +1,5 @@
 """`tvm-passes demo`"""
 
-from __future__ import annotations
-
 import onnx
 
 from ..compare.net import resnet

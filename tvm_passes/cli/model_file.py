@@ -1,7 +1,5 @@
 """The model that a command is given: an ONNX file, or a program that `torch.export` saved."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property

@@ -1,7 +1,5 @@
 """The options that the commands share, and the model and inputs that they describe."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """Results on stdout, progress on stderr. Markup and escapes in a model's names stay plain text."""
 
-from __future__ import annotations
-
 import sys
 import time
 from collections import Counter

@@ -1,7 +1,5 @@
 """`tvm-passes run`"""
 
-from __future__ import annotations
-
 import zipfile
 from contextlib import nullcontext
 from pathlib import Path

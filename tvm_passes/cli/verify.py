@@ -1,7 +1,5 @@
 """`tvm-passes verify`"""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from pathlib import Path

@@ -1,7 +1,5 @@
 """Whether our outputs agree with a reference's."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """The peers that read ONNX only through a converter of their own: ncnn and MNN."""
 
-from __future__ import annotations
-
 import ctypes
 import os
 import subprocess

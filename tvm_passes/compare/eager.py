@@ -1,7 +1,5 @@
 """A `torch.export` program, run by PyTorch itself, one operator after another."""
 
-from __future__ import annotations
-
 import copy
 from typing import Any
 

@@ -3,8 +3,6 @@
 Another runtime's float16 is no reference: it overflows and rounds in places of its own.
 """
 
-from __future__ import annotations
-
 import onnx_ir as ir
 
 _NARROW = ir.DataType.FLOAT16, ir.DataType.BFLOAT16

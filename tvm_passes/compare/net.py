@@ -1,7 +1,5 @@
 """A small builder of ONNX networks with seeded weights, for the demo and the benchmarks."""
 
-from __future__ import annotations
-
 import math
 from collections import Counter
 from dataclasses import dataclass, replace

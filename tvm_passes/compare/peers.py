@@ -1,7 +1,5 @@
 """The other runtimes, each set up to be as fast as it can be in the model's own precision."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any

@@ -1,7 +1,5 @@
 """What a model's results are judged by: ONNX Runtime for an ONNX file, PyTorch for a program."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from functools import partial

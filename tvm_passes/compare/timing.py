@@ -1,7 +1,5 @@
 """Time several engines fairly in one process."""
 
-from __future__ import annotations
-
 import statistics
 import time
 from collections.abc import Callable, Iterable, Mapping

@@ -1,7 +1,5 @@
 """Running other programs: compilers, emulators and ssh."""
 
-from __future__ import annotations
-
 import os
 import subprocess
 import textwrap

@@ -1,7 +1,5 @@
 """The report's warnings: what a fold does to per-tensor quantization."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 import numpy as np

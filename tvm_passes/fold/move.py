@@ -1,7 +1,5 @@
 """One attempt to move one scale and shift until weights, or other ones, have absorbed all of it."""
 
-from __future__ import annotations
-
 import heapq
 from dataclasses import replace
 

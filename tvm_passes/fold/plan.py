@@ -1,7 +1,5 @@
 """The plan for a graph: where each BatchNorm is folded, or why it cannot be."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field
 
 import numpy as np

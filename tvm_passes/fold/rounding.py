@@ -1,7 +1,5 @@
 """Rounding folded weights to their own dtype, and the checks that the dtype can hold them."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from .affine import Declined

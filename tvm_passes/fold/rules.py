@@ -5,8 +5,6 @@ Going forward, it takes the one before each input and returns the one that follo
 `Declined`. The operators that absorb a scale and shift are in `weights.py` and `scale_shifts.py`.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """The places in a graph that hold a scale and shift: BatchNorms, runs of steps, and biases."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field, replace
 
 import numpy as np

@@ -1,7 +1,5 @@
 """The inputs and users of each node, kept up to date as the planner takes nodes out."""
 
-from __future__ import annotations
-
 from .graph import Graph, Node
 
 

@@ -1,7 +1,5 @@
 """The spec of each operator that has a kernel. Tensors and weights are channels-first."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import replace
 

@@ -1,7 +1,5 @@
 """Which operators form one kernel."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field

@@ -4,8 +4,6 @@ A tensor stays in the layout in which it was computed: blocked on a CPU, channel
 is copied to the IR's own layout only when something needs it there.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace

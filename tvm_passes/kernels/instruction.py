@@ -1,7 +1,5 @@
 """A multiply-add instruction, as a row of the table that a `Machine` or a `Gpu` has."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 

@@ -1,7 +1,5 @@
 """What a back end makes of a spec."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any

@@ -1,7 +1,5 @@
 """Weights in the order that a kernel reads them."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass
 

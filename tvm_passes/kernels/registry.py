@@ -1,7 +1,5 @@
 """Names for specs, which an attribute in TVM's IR can hold. They last as long as the process."""
 
-from __future__ import annotations
-
 import hashlib
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Folding on ONNX itself: lift, plan, and write the plan into the model."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator
 from itertools import count
 

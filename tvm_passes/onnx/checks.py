@@ -1,7 +1,5 @@
 """What can be refused from an ONNX model's nodes alone, before any shape is known."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 import onnx

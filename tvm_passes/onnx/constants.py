@@ -1,7 +1,5 @@
 """Constant folding of ONNX nodes, by ONNX's own evaluator where that is right."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Sequence
 from typing import Any

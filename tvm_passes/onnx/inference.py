@@ -1,7 +1,5 @@
 """ONNX's own check of types and inference of shapes, for one node."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 
 import numpy as np

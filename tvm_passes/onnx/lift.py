@@ -1,7 +1,5 @@
 """Read an ONNX model, its branches and loop bodies included, into the planner's graph."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Load an ONNX model and say what it takes and returns."""
 
-from __future__ import annotations
-
 import logging
 import os
 from collections.abc import Collection, Sequence

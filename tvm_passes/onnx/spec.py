@@ -1,7 +1,5 @@
 """What the ONNX specification says of a model or a node."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

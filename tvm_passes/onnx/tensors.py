@@ -1,7 +1,5 @@
 """The tensors that a model stores, in itself or in files beside it."""
 
-from __future__ import annotations
-
 from collections.abc import MutableMapping
 from pathlib import Path
 from typing import BinaryIO

@@ -4,8 +4,6 @@ ONNX's inference is asked one node at a time, so that it sees the constants that
 out, and so that it can start again after an operator that it does not know.
 """
 
-from __future__ import annotations
-
 import math
 from collections import Counter
 from collections.abc import Sequence

@@ -5,8 +5,6 @@ that loses digits. So a program is first reduced to PyTorch's core operators, by
 decompositions and, for the operators that the exporter would still get wrong, by ours.
 """
 
-from __future__ import annotations
-
 import logging
 import warnings
 from collections.abc import Iterator

@@ -1,7 +1,5 @@
 """Elementwise operators and factories that the exporter would get wrong."""
 
-from __future__ import annotations
-
 import math
 from functools import partial
 from typing import Any

@@ -1,7 +1,5 @@
 """Views, gathers and scatters that the exporter would get wrong, or would leave unchecked."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from typing import Any

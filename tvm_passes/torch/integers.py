@@ -1,7 +1,5 @@
 """Whole numbers and whole divisions, where ONNX or the exporter differs from PyTorch."""
 
-from __future__ import annotations
-
 from functools import partial
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Norms, pools and resizes, in the forms that reach our kernels and fold rules."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from functools import partial

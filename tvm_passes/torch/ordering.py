@@ -1,7 +1,5 @@
 """Sorts and searches that the exporter would get wrong, or does not know."""
 
-from __future__ import annotations
-
 from functools import partial
 from typing import Any
 

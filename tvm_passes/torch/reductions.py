@@ -3,8 +3,6 @@
 The exporter casts to `dtype` after reducing, or not at all, and leaves a float16 sum in float32.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from functools import partial

@@ -1,7 +1,5 @@
 """The table of decompositions that a program goes through before it is exported."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any, TypeAlias

@@ -1,7 +1,5 @@
 """Convolutions and pools of whole numbers, which ONNX lacks, as gathers and reductions."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from functools import partial
 from typing import Any

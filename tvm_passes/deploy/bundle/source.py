@@ -1,7 +1,5 @@
 """The text of a bundle's C files. Nothing from the model reaches it but numbers and identifiers."""
 
-from __future__ import annotations
-
 import math
 import re
 from collections.abc import Iterable, Iterator

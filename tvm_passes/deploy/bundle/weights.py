@@ -4,8 +4,6 @@ Winograd's transform makes weights several times as large. A board reads storage
 are stored as the filters' own taps, and transformed into static memory when the model first starts.
 """
 
-from __future__ import annotations
-
 import hashlib
 from dataclasses import dataclass
 from pathlib import Path

@@ -1,7 +1,5 @@
 """When the CPU's kernels share work among threads."""
 
-from __future__ import annotations
-
 from ...sizes import ceil_div
 from .machine import Machine
 

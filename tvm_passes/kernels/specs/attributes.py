@@ -1,7 +1,5 @@
 """ONNX's attributes of a window, checked, and with `auto_pad` and `ceil_mode` worked out."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any

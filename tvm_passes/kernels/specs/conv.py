@@ -1,7 +1,5 @@
 """The spec of a convolution, in any number of dimensions."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass
 

@@ -1,7 +1,5 @@
 """A source written out: elementwise operators, pads and changes of layout."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 from .array import Array

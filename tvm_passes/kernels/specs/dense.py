@@ -1,7 +1,5 @@
 """The spec of `x @ w` for a matrix `w`."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass
 

@@ -1,7 +1,5 @@
 """The spec of the loop over the steps of an LSTM, a GRU or a plain RNN."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 from ...sizes import ceil_div

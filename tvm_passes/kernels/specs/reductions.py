@@ -1,7 +1,5 @@
 """The specs of kernels that reduce each whole plane: global pools, instance norm, its gradient."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 from .array import Array, Shape

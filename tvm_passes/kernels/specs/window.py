@@ -1,7 +1,5 @@
 """The geometry of a sliding window."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -4,8 +4,6 @@ A register tile is pixels by vectors of output channels. A task is a cache tile 
 some channel tiles. The plan is the one with the fewest estimated cycles.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass

@@ -3,8 +3,6 @@
 A task makes some rows of a few blocks of that tensor in its cache, and filters them at once.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator
 from dataclasses import replace

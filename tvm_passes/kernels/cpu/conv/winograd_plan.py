@@ -1,7 +1,5 @@
 """When Winograd's convolution pays, and how it is tiled."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
