@@ -99,7 +99,7 @@ def test_a_saved_model_needs_no_compiler(has_driver, tmp_path, monkeypatch):
     model = net.model(net.instance_norm(net.conv(net.input(1, 4, 8, 8), 4, 3)))
     monkeypatch.setenv("TVM_COMPILE_FORCE_FALLBACK", str(int(not has_driver)))
     if emulator.driver:
-        monkeypatch.setattr(gpu, "machine_code", lambda code, *_: emulator.compiled(code.decode()))
+        monkeypatch.setattr(gpu, "compiled", lambda *args: emulator.compiled(args[-1].decode()))
     tvm_passes.compile(model, "cuda").save(path := tmp_path / "model.so")
     assert b"__global__" not in path.read_bytes()
     (got,) = tvm_passes.load(path).run(inputs := inputs_for(model))
