@@ -69,9 +69,10 @@ class Runner:
     def _array(self, i: int, result: Any) -> np.ndarray:
         if isinstance(result, tvm.runtime.ShapeTuple):
             return np.array(result, np.int64)
-        if result.dtype in _FLOATS and i in self.manifest.fresh_outputs and not self.manifest.gpu:
-            view = np.from_dlpack(result)
-            return view if view.nbytes >= _WORTH_SHARING and view.flags.writeable else view.copy()
+        if result.dtype in _FLOATS and not self.manifest.gpu:
+            view, is_fresh = np.from_dlpack(result), i in self.manifest.fresh_outputs
+            is_shareable = is_fresh and view.nbytes >= _WORTH_SHARING and view.flags.writeable
+            return view if is_shareable else view.copy()
         return result.numpy()
 
 
