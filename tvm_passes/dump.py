@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import shutil
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -58,11 +59,11 @@ class Dump:
                 (drafts / name).write_text(f"{_heading(name)}{text}\n", "utf-8")
             replacing_files(self.folder, list(drafts.iterdir()))
         for path in self.folder.iterdir():
-            with suppress(OSError):
-                if path.name not in self.texts and path.is_file():
-                    with path.open(errors="replace") as file:
-                        if file.readline(512) == _heading(path.name):
-                            path.unlink()
+            if path.name in self.texts or not os.path.isfile(path):
+                continue
+            with suppress(OSError), path.open(errors="replace") as file:
+                if file.readline(512) == _heading(path.name):
+                    path.unlink()
 
 
 @contextmanager

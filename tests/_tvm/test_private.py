@@ -54,7 +54,7 @@ def test_release_idle_memory():
 
 
 def test_host_features():
-    features = runtime.host_features()
+    features = codegen.host_features()
     assert features.get("sse2") or features.get("neon")
     assert set(features.values()) == {True, False} or "neon" in features
 

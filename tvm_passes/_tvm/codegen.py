@@ -7,6 +7,7 @@ import os
 import resource
 import struct
 from collections.abc import Callable, Iterator
+from functools import cache
 
 import tvm
 from tvm.target import Target
@@ -97,3 +98,10 @@ def object_code(module: tvm.runtime.Module) -> bytes:
     with open(os.memfd_create("object"), "rb") as file:
         module.write_to_file(f"/proc/self/fd/{file.fileno()}", "o")
         return file.read()
+
+
+@cache
+def host_features() -> dict[str, bool]:
+    """What the CPU reports, which under a hypervisor can be less than its name implies."""
+    features = tvm.get_global_func("tvm.codegen.llvm.GetHostCPUFeatures")()
+    return {str(name): bool(int(present)) for name, present in features.items()}

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from functools import cache
 
 import tvm
 
@@ -22,10 +21,3 @@ def resize_pool(count: int, cpus: Iterable[int]) -> None:
 def release_idle_memory() -> None:
     """TVM keeps each buffer that was freed for the next of the same size, which may never come."""
     tvm.get_global_func("vm.builtin.memory_manager.clear")()
-
-
-@cache
-def host_features() -> dict[str, bool]:
-    """What the CPU reports, which under a hypervisor can be less than its name implies."""
-    features = tvm.get_global_func("tvm.codegen.llvm.GetHostCPUFeatures")()
-    return {str(name): bool(int(present)) for name, present in features.items()}

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 from tvm.target import Target, codegen
 
-from .._tvm.runtime import host_features
+from .._tvm.codegen import host_features
 from ..errors import Error
 
 _EMITTED = re.compile(

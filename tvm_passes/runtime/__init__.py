@@ -1,1 +1,1 @@
-"""Running a compiled model: its inputs, its virtual machine and its threads."""
+"""Running a compiled model: its virtual machine and its threads."""

@@ -19,7 +19,7 @@ _SMALL_WHOLE = 1 << 8
 class Conv:
     """Arguments: the source's operands, the packed weights, the epilogue's operands.
 
-    A transposed convolution is one whose source ends in a `InsertZeros`.
+    A transposed convolution is one whose source ends in an `InsertZeros`.
     """
 
     source: Source

@@ -59,7 +59,7 @@ class Builder:
     """Emits statements in the order in which its methods are called, and loops as `with` blocks."""
 
     def __init__(self, scope: str = "") -> None:
-        self._scope = scope
+        self._storage_scope = scope
         """Of temporaries. A GPU keeps those of the scope "local" in registers."""
         self._arguments: list[tir.Buffer] = []
         self._scopes: list[tuple[list[tir.Buffer], list[tir.Stmt]]] = [([], [])]
@@ -146,7 +146,7 @@ class Builder:
         return new
 
     def local(self, lanes: int, dtype: str) -> Vector:
-        return Vector(self.allocate(buffer([index(lanes)], dtype, "t", self._scope)), lanes)
+        return Vector(self.allocate(buffer([index(lanes)], dtype, "t", self._storage_scope)), lanes)
 
     def scratch(self, array: Array) -> Memory:
         return Memory(array, self.allocate(buffer([index(array.size)], array.dtype, "scratch")))

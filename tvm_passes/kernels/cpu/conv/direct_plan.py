@@ -39,6 +39,9 @@ class Plan:
 
 
 class Direct:
+    last_axes, takes_terms = (3, 1), True
+    """How the packed weights end, and whether an instruction may add several terms to a lane."""
+
     def __init__(self, conv: Conv, machine: Machine) -> None:
         self.conv, self.machine, self.phases = conv, machine, Phases.of(conv)
         self.source, self.window = self.phases.source, self.phases.window
@@ -50,8 +53,8 @@ class Direct:
         self.run = math.gcd(conv.depth, self.block)
         """Channels of one block, which the innermost loop takes."""
         # Only constant weights can be packed with a lane's terms side by side.
-        takes_terms = conv.constant_weights and not isinstance(self, Narrow)
-        self.instruction = machine.instruction(conv.types, self.run if takes_terms else 1)
+        run = self.run if self.takes_terms and conv.constant_weights else 1
+        self.instruction = machine.instruction(conv.types, run)
 
     @cached_property
     def output(self) -> Array:
@@ -142,8 +145,6 @@ class Direct:
         terms = self.instruction.terms
         return Packing(tiles * width, split, order, types.stored_weights, prepare, terms)
 
-    last_axes = (3, 1)
-
 
 class Narrow(Direct):
     """For output channels too few to fill a vector, as in a last layer.
@@ -152,7 +153,7 @@ class Narrow(Direct):
     by single channels, and the output is plain.
     """
 
-    last_axes = (1, 3)
+    last_axes, takes_terms = (1, 3), False
 
     @staticmethod
     def suits(conv: Conv, machine: Machine) -> bool:

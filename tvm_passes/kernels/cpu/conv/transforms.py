@@ -71,7 +71,7 @@ class Transform:
         if self.side == 1:
             return list(elements)
         b, (pairs, singles) = self.matrices[2], _POINTS[self.span]
-        differences = [code.hold(b - a) for a, b in zip(elements, elements[2:], strict=False)]
+        differences = [code.hold(y - x) for x, y in zip(elements, elements[2:], strict=False)]
 
         def over(row: np.ndarray, *roots: float) -> np.ndarray:
             return np.polynomial.polynomial.polydiv(row, np.poly(roots)[::-1])[0]
