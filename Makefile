@@ -48,8 +48,8 @@ bench-folding: .venv/installed
 gpu: test-cuda
 	$(BIN)/python benchmarks/gpu.py
 
-bench-relay: .venv-relay/installed
-	$(RELAY)/python benchmarks/relay.py $(ARGS)
+bench-relay: .venv/installed .venv-relay/installed
+	$(RELAY)/python benchmarks/relay.py --relax-python $(BIN)/python $(ARGS)
 
 bench-bundle: .venv/installed-dev
 	$(BIN)/python benchmarks/bundle.py $(ARGS)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import tvm
 
-from ._tvm import HAS_RELAY, keeping_errors, wrong_version
+from ._tvm import HAS_RELAY, keeping_errors, register_function, wrong_version
 from .fold.plan import Options
 from .fold.report import Report
 
@@ -57,3 +57,9 @@ class LowerBatchNorm(_BatchNormPass):
     """
 
     _folds = False
+
+
+for _pass in FoldBatchNorm, LowerBatchNorm:
+    # TVM looks under "transform." for the passes that another one lists as required.
+    for _prefix in "", "transform.":
+        register_function(f"{_prefix}tvm_passes.{_pass.__name__}", _pass)

@@ -40,6 +40,30 @@ def random(*shape, dtype="float32"):
     return np.random.default_rng(sum(shape)).uniform(0.5, 1.5, shape).astype(dtype)
 
 
+def normal(*shape, dtype="float32"):
+    return np.random.default_rng(sum(shape)).normal(size=shape).astype(dtype)
+
+
+def laid_out(array, plain, layout):
+    return np.ascontiguousarray(array.transpose([plain.index(letter) for letter in layout]))
+
+
+def stored(x, layout):
+    """A channels-first array in one of Relay's layouts."""
+    if layout.endswith("4c"):
+        x = x.reshape(len(x), -1, 4, *x.shape[2:])
+        return np.ascontiguousarray(np.moveaxis(x, 2, -1))
+    return np.ascontiguousarray(np.moveaxis(x, 1, layout.index("C")))
+
+
+def conv(x, w, layout="NCHW", groups=1, pad=None):
+    """`w` is OIHW. Unless `pad` is given, the image keeps its size."""
+    order, pad = "OIHW" if layout == "NCHW" else "HWIO", w.shape[-1] // 2 if pad is None else pad
+    sizes = {"groups": groups, "channels": len(w), "kernel_size": w.shape[2:], "padding": pad}
+    weights = const(laid_out(w, "OIHW", order))
+    return relay.nn.conv2d(x, weights, data_layout=layout, kernel_layout=order, **sizes)
+
+
 def const(array):
     return relay.Constant(tvm.nd.array(array))
 

@@ -15,6 +15,7 @@ from tests.relay.support import (
     calls,
     const,
     constants,
+    laid_out,
     module_of,
     random,
     run,
@@ -34,10 +35,6 @@ def folded(module, **options):
     assert [record.action for record in fold.report.batch_norms] == ["folded"]
     assert calls(module, "nn.batch_norm") == 0
     return module
-
-
-def laid_out(array, plain, layout):
-    return np.ascontiguousarray(array.transpose([plain.index(letter) for letter in layout]))
 
 
 @pytest.mark.parametrize("forward", [False, True])

@@ -10,15 +10,8 @@ from tvm import relay
 
 from tests import strategies
 from tests.reference import interpreter, windows
-from tests.relay.support import build, const, kernels, module_of, random, run
+from tests.relay.support import build, const, kernels, module_of, random, run, stored
 from tests.support import assert_close
-
-
-def stored(x, layout):
-    if layout.endswith("4c"):
-        x = x.reshape(len(x), -1, 4, *x.shape[2:])
-        return np.ascontiguousarray(np.moveaxis(x, 2, -1))
-    return np.ascontiguousarray(np.moveaxis(x, 1, layout.index("C")))
 
 
 def check(layer, x, want, kernel):
@@ -75,7 +68,7 @@ def test_relays_blocked_layout_runs_through_a_norm_and_a_pool():
         y = relay.nn.instance_norm(conv(x), const(gamma), const(gamma))
         return conv(relay.nn.max_pool2d(relay.nn.relu(y), 2, 2))
 
-    library, _ = build(module_of(layers, x=x))
+    library, _ = build(module_of(layers, x=x), convolutions=False)
     assert kernels(library)[2:4] == ["tvm_passes_instance_norm", "tvm_passes_max_pool"]
     assert sum("layout" in name for name in kernels(library)) == 2
     want = interpreter.instance_norm(windows.conv(x.astype(float), w), gamma, gamma).clip(0)

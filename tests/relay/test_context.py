@@ -50,13 +50,16 @@ def test_what_enters_simplify_inference_and_what_is_built(opt_level):
     assert calls(seen, "tvm_passes.instance_norm") == 1
     assert_close(constants(seen)[0], weights)
     assert [(r.action, r.into) for r in report.batch_norms] == [("folded", ("conv1d_0",))]
-    assert kernels(library)[-2:] == ["tvm_passes_instance_norm", "tvm_passes_max_pool"]
+    names = "conv", "instance_norm", "max_pool", "relayout"
+    assert kernels(library) == [f"tvm_passes_{name}" for name in names]
     assert_close(run(library, x=X)[0], want)
 
 
-def test_the_aot_executor():
+@pytest.mark.parametrize("config", [{}, {"tir.usmp.enable": True}])
+def test_the_aot_executor(config):
+    """The first kernel reads the model's input, which that executor loses in a tuple."""
     module, _, want = network()
-    with tvm_passes.relay.PassContext(opt_level=3):
+    with tvm_passes.relay.PassContext(opt_level=3, config=config):
         library = relay.build(module, HOST, params=PARAMS, executor=Executor("aot"))
     assert any("tvm_passes_max_pool" in name for name in library.function_metadata)
     folder = tvm.contrib.utils.tempdir()
@@ -77,7 +80,7 @@ def test_the_virtual_machine(is_static):
     with tvm_passes.relay.PassContext(opt_level=3) as context:
         executable = relay.vm.compile(module, HOST, params=PARAMS if is_static else None)
     ours = [name for name in executable.primitive_ops if "tvm_passes" in name]
-    assert len(ours) == 2 * is_static
+    assert len(ours) == 4 * is_static
     assert any("symbolic" in warning for warning in context.report.warnings) != is_static
     assert_close(VirtualMachine(executable, tvm.cpu()).run(X).numpy(), want)
 

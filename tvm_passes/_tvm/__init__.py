@@ -5,7 +5,7 @@ This module has one name for each thing that TVM 0.27 (Relax) and 0.19 (Relay) s
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias
@@ -27,9 +27,14 @@ Expr: TypeAlias = Any
 PrimFunc: TypeAlias = Any
 dtype_of = version.dtype_of
 buffer, allocating, arguments = version.buffer, version.allocating, version.arguments
-NO_ALIAS = version.NO_ALIAS
+NO_ALIAS, llvm_intrinsic = version.NO_ALIAS, version.llvm_intrinsic
 Analyzer, barrier, prefetch = version.Analyzer, version.barrier, version.prefetch
 sealed, opaque, is_valid_cpu = version.sealed, version.opaque, version.is_valid_cpu
+
+
+def register_function(name: str, function: Callable[..., Any]) -> None:
+    """In TVM's global registry. TVM would take a class for a type to register."""
+    version.register_function(name, lambda *args: function(*args), override=True)
 
 
 def wrong_version(name: str) -> Error:

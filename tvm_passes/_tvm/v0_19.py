@@ -19,6 +19,7 @@ Analyzer = tvm.arith.Analyzer
 Call = tir.Call
 Load = tir.BufferLoad
 register_error = tvm.error.register_error
+register_function = tvm.register_func
 get_block = tir.Schedule.get_block
 
 
@@ -68,6 +69,10 @@ def nodes_of(root: Any, kind: type | tuple[type, ...]) -> list[Any]:
 
 def opaque(value: Any) -> Any:
     return tir.call_intrin(value.dtype, "tir.bitwise_or", value, tir.const(0, value.dtype))
+
+
+def llvm_intrinsic(dtype: str, name: str, *args: Any) -> Any:
+    return tir.call_llvm_pure_intrin(dtype, name, tir.const(len(args), "uint32"), *args)
 
 
 def buffer(shape: Sequence[Any], dtype: str, name: str, scope: str = "") -> Any:

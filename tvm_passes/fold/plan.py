@@ -10,7 +10,7 @@ from .affine import Affine, Declined
 from .graph import BatchNorm, Graph, Node
 from .move import Move
 from .report import Action, Record, Report
-from .scale_shifts import Layer, ScaleShift, find_layers, find_scale_shifts
+from .scale_shifts import ScaleShift, find_layers, find_scale_shifts
 from .statistics import Statistics
 from .weights import Weights
 from .wiring import Wiring
@@ -46,68 +46,88 @@ class Plan:
     report: Report = field(default_factory=Report)
 
 
-@np.errstate(all="ignore")
 def plan(graph: Graph, options: Options) -> Plan:
-    wiring = Wiring(graph)
-    layers = find_layers(graph, wiring)
-    scale_shifts = find_scale_shifts(graph, wiring, options.zero_variance == "repair")
-    folded = _fold(wiring, layers, scale_shifts, options.lower) if options.fold else []
-    moved_to: dict[Node, list[Node]] = {}
-    for moved in reversed(folded):
-        # The scale and shift that absorbed this one may have been folded since.
-        ends = (end for node in moved.into for end in moved_to.get(node, [node]))
-        moved.into = moved_to[moved.node] = list(dict.fromkeys(ends))
-
-    result = Plan()
-    warnings: list[str] = []
-    batch_norms: list[Record] = []
-    runs: list[Record] = []
-    for node, scale_shift in scale_shifts.items():
-        record = _record(node.value.name, scale_shift, _settle(scale_shift, result, options))
-        if isinstance(node, BatchNorm):
-            batch_norms.append(record)
-            warnings += advice.dead_channels(scale_shift, options.zero_variance)
-        elif _is_reported(scale_shift):
-            runs.append(record)
-    for node, layer in layers.items():
-        if layer.weights:
-            result.weights[node] = layer.weights
-            if layer.bias:
-                result.biases[node] = layer.bias
-                result.removed.add(layer.bias)
-            warnings += advice.weight_range(node, layer.original, layer.weights)
-    result.report = Report(tuple(batch_norms), tuple(runs), tuple(warnings))
-    return result
+    return Planner(graph, options).finish()
 
 
-def _fold(
-    wiring: Wiring, layers: dict[Node, Layer], scale_shifts: dict[Node, ScaleShift], lower: bool
-) -> list[ScaleShift]:
-    """The scales and shifts that were folded, in order. One fold can clear the way for another."""
-    folded: list[ScaleShift] = []
+class Planner:
+    """An adapter may fold the BatchNorms that it matches itself. `finish` does the rest."""
 
-    def attempt(scale_shift: ScaleShift, direction: str) -> str:
-        move = Move(scale_shift, wiring, layers, scale_shifts)
+    @np.errstate(all="ignore")
+    def __init__(self, graph: Graph, options: Options) -> None:
+        self._options, self._wiring = options, Wiring(graph)
+        self._layers = find_layers(graph, self._wiring)
+        repair = options.zero_variance == "repair"
+        self._scale_shifts = find_scale_shifts(graph, self._wiring, repair)
+        self._folded: list[ScaleShift] = []
+
+    @np.errstate(all="ignore")
+    def fold_into(self, layer: Node, norm: Node) -> Weights | None:
+        """The layer's weights, if it has absorbed the BatchNorm that follows it and its bias."""
+        scale_shift = self._scale_shifts[norm]
+        is_next = layer in self._layers and self._wiring.inputs[norm][0] is layer
+        if not (self._options.fold and is_next and scale_shift.affine):
+            return None
+        return None if self._attempt(scale_shift, "back") else self._layers[layer].weights
+
+    def _attempt(self, scale_shift: ScaleShift, direction: str) -> str:
+        """Why the move is declined. Empty if it is made."""
+        move = Move(scale_shift, self._wiring, self._layers, self._scale_shifts)
         try:
             getattr(move, direction)()
-            move.finish(lower)
+            move.finish(self._options.lower)
         except Declined as reason:
             return f"{direction}: {reason}"
-        folded.append(scale_shift)
+        self._folded.append(scale_shift)
         return ""
 
-    left = [scale_shift for scale_shift in scale_shifts.values() if scale_shift.affine]
-    while True:
-        count = len(folded)
-        for scale_shift in left:
-            scale_shift.reason = attempt(scale_shift, "back")
-        for scale_shift in reversed(left):
-            if not scale_shift.into:
-                reason = attempt(scale_shift, "forward")
-                scale_shift.reason = reason and f"{scale_shift.reason}; {reason}"
-        left = [scale_shift for scale_shift in left if not scale_shift.into]
-        if len(folded) == count:
-            return folded
+    def _fold_the_rest(self) -> None:
+        """One fold can clear the way for another."""
+        left = [each for each in self._scale_shifts.values() if each.affine and not each.into]
+        while True:
+            count = len(self._folded)
+            for scale_shift in left:
+                scale_shift.reason = self._attempt(scale_shift, "back")
+            for scale_shift in reversed(left):
+                if not scale_shift.into:
+                    reason = self._attempt(scale_shift, "forward")
+                    scale_shift.reason = reason and f"{scale_shift.reason}; {reason}"
+            left = [scale_shift for scale_shift in left if not scale_shift.into]
+            if len(self._folded) == count:
+                return
+
+    @np.errstate(all="ignore")
+    def finish(self) -> Plan:
+        """The whole plan, with the folds that were made before."""
+        options = self._options
+        if options.fold:
+            self._fold_the_rest()
+        moved_to: dict[Node, list[Node]] = {}
+        for moved in reversed(self._folded):
+            # The scale and shift that absorbed this one may have been folded since.
+            ends = (end for node in moved.into for end in moved_to.get(node, [node]))
+            moved.into = moved_to[moved.node] = list(dict.fromkeys(ends))
+
+        result = Plan()
+        warnings: list[str] = []
+        batch_norms: list[Record] = []
+        runs: list[Record] = []
+        for node, scale_shift in self._scale_shifts.items():
+            record = _record(node.value.name, scale_shift, _settle(scale_shift, result, options))
+            if isinstance(node, BatchNorm):
+                batch_norms.append(record)
+                warnings += advice.dead_channels(scale_shift, options.zero_variance)
+            elif _is_reported(scale_shift):
+                runs.append(record)
+        for node, layer in self._layers.items():
+            if layer.weights:
+                result.weights[node] = layer.weights
+                if layer.bias:
+                    result.biases[node] = layer.bias
+                    result.removed.add(layer.bias)
+                warnings += advice.weight_range(node, layer.original, layer.weights)
+        result.report = Report(tuple(batch_norms), tuple(runs), tuple(warnings))
+        return result
 
 
 def _settle(scale_shift: ScaleShift, result: Plan, options: Options) -> Action:

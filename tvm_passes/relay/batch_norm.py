@@ -1,36 +1,39 @@
-"""FoldBatchNorm and LowerBatchNorm on Relay: lift, plan, and write the plan back."""
+"""FoldBatchNorm and LowerBatchNorm on Relay.
+
+Dataflow patterns fold a BatchNorm into the layer before it, and lower those that are left. Between
+the two, the planner makes the moves that no pattern can express: forward, or past other operators.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
+from typing import Any
 
 import tvm
 from tvm import relay
+from tvm.relay import dataflow_pattern as dp
 
 from ..collector import collector_paused
 from ..errors import Error
 from ..fold import graph as facts
-from ..fold.affine import Affine, along
-from ..fold.plan import Options, Plan, plan
-from ..fold.report import Report, joined
-from ..fold.statistics import Statistics
-from ..fold.weights import Weights
+from ..fold.plan import Options, Plan, Planner, plan
+from ..fold.report import Record, Report, joined
+from . import fold_results
 from .graph import (
     Current,
     Expr,
     Graph,
-    dtype,
+    counterparts,
+    edited,
     functions,
     operator,
-    rewritten,
     sizes,
-    to_relay,
     typed,
     with_functions,
 )
 from .lift import Lifted, batch_norm
+from .rewrites import FoldIntoLayer, ItemOfTuple, LowerToScaleShift
 
 
 @collector_paused()
@@ -43,11 +46,19 @@ def rewrite_batch_norms(module: tvm.IRModule, options: Options) -> tuple[tvm.IRM
     changed, reports = {}, []
     for name, graph in functions(module):
         lifted = Lifted(graph)
-        decided = plan(lifted.facts, options)
-        reports.append(decided.report)
-        if new := _apply(lifted, decided):
-            changed[name] = rewritten(graph.function, new)
+        fold = FoldIntoLayer(lifted, planner := Planner(lifted.facts, options))
+        function = dp.rewrite(fold, graph.function)
+        reports.append((decided := planner.finish()).report)
+        if decided.weights or decided.statistics or decided.removed or decided.lowered:
+            changed[name] = _with_the_rest(function, lifted, fold, decided)
     return with_functions(module, changed), joined(*reports)
+
+
+def kept_batch_norms(module: tvm.IRModule, reason: str) -> Report:
+    """The report of a build that leaves them all alone."""
+    calls = ((graph, x) for _, graph in functions(module) for x in graph.inputs)
+    names = (graph.name(x) for graph, x in calls if operator(x) == "batch_norm")
+    return Report(tuple(Record(name, "kept", reason=reason) for name in names))
 
 
 def _name_the_layer(module: tvm.IRModule) -> None:
@@ -60,80 +71,30 @@ def _name_the_layer(module: tvm.IRModule) -> None:
                 plan(facts.Graph([x, batch_norm(graph, call, (x,))]), Options())
 
 
-def _apply(lifted: Lifted, decided: Plan) -> dict[Expr, Callable[[Current], Expr]]:
+def _with_the_rest(
+    function: relay.Function, lifted: Lifted, fold: FoldIntoLayer, decided: Plan
+) -> relay.Function:
+    """`function` is the one that was lifted, as `fold` has left it."""
     graph, calls = lifted.graph, lifted.calls
-    new: dict[Expr, Callable[[Current], Expr]] = {}
+    now = counterparts(graph.function, function, fold.replaced)
+    edits: dict[Expr, Callable[[Current], Expr]] = {}
+
+    def edit(old: Expr, write: Callable[..., Expr], *args: Any) -> None:
+        edits[now[old]] = lambda current: write(*args, lambda x: current(now[x]))
+
     for node, weights in decided.weights.items():
-        new[calls[node]] = partial(_layer, calls[node], weights)
+        # A layer that has absorbed more since is made again from its first weights, to round once.
+        root, written = fold.folds.get(call := calls[node], (call, None))
+        if weights is not written:
+            edit(root, fold_results.layer, call, weights)
     for node, statistics in decided.statistics.items():
-        new[calls[node]] = partial(_batch_norm, calls[node], statistics)
-    for node in decided.removed:
-        new[calls[node]] = partial(_removed, graph, calls[node])
-    for node, affine in decided.lowered.items():
-        new[calls[node]] = partial(_scale_shift, graph, calls[node], affine)
-    return new
+        edit(calls[node], fold_results.batch_norm, calls[node], statistics)
+    for call in (calls[node] for node in decided.removed if calls[node] in now):
+        edit(call, fold_results.removed, graph, call)
+    norms = {calls[node]: affine for node, affine in decided.lowered.items()}
+    for call in [call for call in norms if operator(call) != "batch_norm"]:
+        edit(call, fold_results.scale_shift, graph, call, norms.pop(call))
 
-
-def _named_as(original: relay.Call, call: relay.Call) -> relay.Call:
-    return relay.Call(call.op, call.args, call.attrs, None, original.span)
-
-
-def _layer(call: relay.Call, weights: Weights, current: Current) -> Expr:
-    a, x, kernel = call.attrs, current(call.args[0]), to_relay(weights.kernel)
-    if weights.is_norm:
-        groups = [a.num_groups] if operator(call) == "group_norm" else []
-        norm = getattr(relay.nn, operator(call))
-        beta = to_relay(weights.bias_vector)
-        return _named_as(call, norm(x, kernel, beta, *groups, a.axis, a.epsilon))
-    y = relay.Call(call.op, [x, kernel], a, None, call.span)
-    if weights.bias is None:
-        return y
-    if weights.has_vector_bias:
-        # Vendors' code generators look for this spelling.
-        return relay.nn.bias_add(y, to_relay(weights.bias_vector), weights.out_layout.index("C"))
-    return relay.add(y, to_relay(weights.bias))
-
-
-def _batch_norm(call: relay.Call, statistics: Statistics, current: Current) -> Expr:
-    a, parts = call.attrs, map(to_relay, statistics.parts)
-    norm = relay.nn.batch_norm(current(call.args[0]), *parts, a.axis, a.epsilon)
-    return _named_as(call, norm.astuple())
-
-
-def _data(graph: Graph, call: relay.Call) -> Expr:
-    is_second = operator(call) != "batch_norm" and graph.is_fixed(call.args[0])
-    return call.args[int(is_second)]
-
-
-def _in_place_of(call: relay.Call, y: Expr, current: Current) -> Expr:
-    """At inference a BatchNorm's other two results are its statistics, unchanged."""
-    if operator(call) != "batch_norm":
-        return y
-    return relay.Tuple([y, current(call.args[3]), current(call.args[4])])
-
-
-def _removed(graph: Graph, call: relay.Call, current: Current) -> Expr:
-    return _in_place_of(call, current(_data(graph, call)), current)
-
-
-def _cast(x: Expr, have: str, want: str) -> Expr:
-    return x if have == want else relay.cast(x, want)
-
-
-def _scale_shift(graph: Graph, call: relay.Call, affine: Affine | None, current: Current) -> Expr:
-    """One multiply and one add."""
-    x, a = _data(graph, call), call.attrs
-    if affine is None:
-        wide, rank = "float64" if dtype(x) == "float64" else "float32", len(x.checked_type.shape)
-        gamma, beta, mean, variance = (
-            _cast(relay.reshape(current(arg), along(a.axis % rank, rank)), dtype(arg), wide)
-            for arg in list(call.args)[1:]
-        )
-        deviation = relay.sqrt(variance + relay.const(a.epsilon, wide))
-        scale = (gamma if a.scale else relay.const(1, wide)) / deviation
-        shift = (beta if a.center else relay.const(0, wide)) - scale * mean
-    else:
-        wide = affine.working_dtype(dtype(x))
-        scale, shift = (to_relay(part.astype(wide)) for part in (affine.scale, affine.shift))
-    y = _named_as(call, _cast(current(x), dtype(x), wide) * scale) + shift
-    return _in_place_of(call, _cast(y, wide, dtype(x)), current)
+    current = edited(Graph(function, graph.module), edits)
+    lower = LowerToScaleShift(graph, {current(now[x]): (x, each) for x, each in norms.items()})
+    return dp.rewrite([lower, ItemOfTuple()], current(function))

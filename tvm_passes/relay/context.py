@@ -5,31 +5,37 @@ A pass that is registered by name and listed in `required_pass` is never run.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import tvm
 from tvm.target import Target
 
 from .._tvm import keeping_errors
+from ..errors import Error
 from ..fold.plan import Options
 from ..fold.report import Report, joined
-from ..kernels import backends
 from ..kernels.backends import Backend
-from .batch_norm import rewrite_batch_norms
-from .claim import claim_all, claim_norms, left_to_tvm
+from .batch_norm import kept_batch_norms, rewrite_batch_norms
+from .claim.choice import Choice, whole_build_tuner
+from .claim.passes import claim_all, claim_norms, hold_layers
 
 _DROPS_NAMES = "ToBasicBlockNormalForm"
 """It drops the spans that name the layers, so we fold before it. It is skipped at opt_level 0."""
 _DECOMPOSES = "SimplifyInference"
+_LAYS_OUT = "AlterOpLayout"
 _FUSES = "FuseOps"
 
 
 class Instrument(tvm.ir.instrument.PassInstrument):
-    """Folds and lowers BatchNorms, and swaps in our kernels. `.report` describes the last build."""
+    """Folds and lowers BatchNorms, and swaps in our kernels. `.report` describes the last build.
 
-    def __init__(self, zero_variance: str = "keep") -> None:
-        self._options = Options(zero_variance=zero_variance)
+    Without `convolutions`, Relay keeps its own convolutions and dense layers.
+    """
+
+    def __init__(self, zero_variance: str = "keep", convolutions: bool = True) -> None:
+        self._options, self._convolutions = Options(zero_variance=zero_variance), convolutions
         self.report = Report()
         self._is_folded = False
         self._edited: list[tuple[str, tvm.IRModule, tvm.IRModule]] = []
@@ -38,25 +44,47 @@ class Instrument(tvm.ir.instrument.PassInstrument):
 
     @keeping_errors()
     def run_before_pass(self, module: tvm.IRModule, info: Any) -> None:
-        if info.name not in (_DROPS_NAMES, _DECOMPOSES, _FUSES):
+        if (name := info.name) not in (_DROPS_NAMES, _DECOMPOSES, _LAYS_OUT, _FUSES):
             return
-        target = Target.current(allow_none=True)
-        backend = Backend.of(target) if target and target.kind.name in backends.KINDS else None
+        new, tuner = module, whole_build_tuner()
+        choice = Choice(Target.current(allow_none=True), self._convolutions)
         # The caller's instruments are not to see the passes that ours run.
         with tvm.transform.PassContext():
-            new = self._edit(module, info.name, backend)
+            if name in (_DROPS_NAMES, _DECOMPOSES):
+                if name == _DROPS_NAMES or not self._is_folded:
+                    new = self._folded(module, choice, tuner)
+                self._is_folded = name == _DROPS_NAMES
+            if choice.target and not tuner:
+                with self._or_as_it_is(f"the kernels of tvm_passes are left out before {name}"):
+                    new = _claimed(new, name, choice)
         if not new.same_as(module):
-            self._edited.append((info.name, module, tvm.IRModule(dict(module.functions))))
+            self._edited.append((name, module, tvm.IRModule(dict(module.functions))))
             module.update(new)
 
-    def _edit(self, module: tvm.IRModule, name: str, backend: Backend | None) -> tvm.IRModule:
-        if name == _FUSES:
-            return claim_all(module, backend) if backend else module
-        if name == _DROPS_NAMES or not self._is_folded:
-            module, report = rewrite_batch_norms(module, self._options)
-            self.report = joined(report, Report(warnings=left_to_tvm(module, backend)))
-        self._is_folded = name == _DROPS_NAMES
-        return claim_norms(module, backend) if backend and name == _DECOMPOSES else module
+    def _folded(self, module: tvm.IRModule, choice: Choice, tuner: str) -> tvm.IRModule:
+        self.report = Report()
+        with self._or_as_it_is("the BatchNorms are left to TVM", unless=Error):
+            if tuner:
+                reason = f"the build is tuned by {tuner} records, which an edit could make miss"
+                warning = Report(warnings=(f"all is left to TVM: {reason}",))
+                self.report = joined(kept_batch_norms(module, reason), warning)
+            else:
+                module, report = rewrite_batch_norms(module, self._options)
+                self.report = joined(report, Report(warnings=choice.warnings(module)))
+        return module
+
+    @contextmanager
+    def _or_as_it_is(self, outcome: str, unless: Any = ()) -> Iterator[None]:
+        """A fault of ours costs the build one edit, and no more. An invalid BatchNorm is the
+        model's fault, and is let through as `unless`."""
+        try:
+            yield
+        except unless:
+            raise
+        except Exception as error:
+            # TVM's messages begin with a backtrace.
+            cause = (str(error).strip() or type(error).__name__).splitlines()[-1]
+            self.report = joined(self.report, Report(warnings=(f"{outcome}: {cause}",)))
 
     def run_after_pass(self, result: tvm.IRModule, info: Any) -> None:
         """A pass returns a new module. The one that it was given may be the caller's own."""
@@ -72,6 +100,15 @@ class Instrument(tvm.ir.instrument.PassInstrument):
             module.update(before)
 
 
+def _claimed(module: tvm.IRModule, name: str, choice: Choice) -> tvm.IRModule:
+    backend = Backend.of(choice.target)
+    if name == _DECOMPOSES:
+        return claim_norms(module, backend)
+    if name == _LAYS_OUT:
+        return hold_layers(module, choice.taken)
+    return claim_all(module, backend, choice.taken) if name == _FUSES else module
+
+
 class PassContext(tvm.transform.PassContext):
     """TVM's `PassContext`, with an `Instrument` in front of the caller's own."""
 
@@ -83,9 +120,10 @@ class PassContext(tvm.transform.PassContext):
         instruments: Sequence[Any] | None = None,
         *args: Any,
         zero_variance: str = "keep",
+        convolutions: bool = True,
         **kwargs: Any,
     ) -> None:
-        self._instrument = Instrument(zero_variance)
+        self._instrument = Instrument(zero_variance, convolutions)
         instruments = [self._instrument, *(instruments or ())]
         super().__init__(opt_level, required_pass, disabled_pass, instruments, *args, **kwargs)
 

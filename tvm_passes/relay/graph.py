@@ -3,15 +3,12 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from functools import reduce
-from operator import or_
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeAlias
 
 import numpy as np
 import tvm
 from tvm import relay
-from tvm.relay import dataflow_pattern as dp
 
 from ..errors import reported_as
 
@@ -209,42 +206,41 @@ def with_functions(module: tvm.IRModule, changed: dict[Any, relay.Function]) -> 
 
 
 Current = Callable[[Expr], Expr]
-"""Gives an argument of a matched call, or a field of one, as the rewrite has left it."""
+"""Gives an expression of the original function as the rewrite has left it."""
+Edits = Mapping[Expr, Callable[[Current], Expr | None]]
+"""For an expression, what makes its replacement. If that gives None, it stays."""
 
 
-class _Rewrite(dp.DFPatternCallback):
-    def __init__(
-        self, calls: Collection[relay.Call], new: Mapping[Expr, Callable[[Current], Expr]]
-    ) -> None:
-        super().__init__(rewrite_once=True)
-        shapes = {(str(call.op.name), len(call.args)) for call in calls}
-        patterns = (
-            dp.is_op(name)(*(dp.wildcard() for _ in range(n))) for name, n in sorted(shapes)
-        )
-        self.pattern = reduce(or_, patterns, dp.is_tuple_get_item(dp.wildcard()))
-        self._new = new
-        self._current: dict[Expr, Expr] = {}
-        self._tuples: set[Expr] = set()
-
-    def callback(self, pre: Expr, post: Expr, node_map: Any) -> Expr:
-        if isinstance(post, relay.TupleGetItem):
-            whole = post.tuple_value
-            return whole.fields[post.index] if whole in self._tuples else post
-        for old, new in zip(pre.args, post.args, strict=True):
-            self._current[old] = new
-            if isinstance(old, relay.Tuple):
-                self._current.update(zip(old.fields, new.fields, strict=True))
-        if pre not in self._new:
-            return post
-        if isinstance(result := self._new[pre](self._current.__getitem__), relay.Tuple):
-            self._tuples.add(result)
-        return result
+def rewritten(graph: Graph, edits: Edits) -> relay.Function:
+    return edited(graph, edits)(graph.function)
 
 
-def rewritten(
-    function: relay.Function,
-    new: Mapping[Expr, Callable[[Current], Expr]],
-    others: Collection[relay.Call] = (),
-) -> relay.Function:
-    """Each call in `new` is built again, from the arguments of any such call or of the `others`."""
-    return dp.rewrite(_Rewrite([*new, *others], new), function)
+def edited(graph: Graph, edits: Edits) -> Current:
+    """Producers are visited first, so the mutator never recurses far."""
+    mutator = relay.ExprMutator()
+    for expr in graph.inputs:
+        new = edits[expr](mutator.visit) if expr in edits else None
+        if new is None and isinstance(expr, relay.Function) and _is_foreign(expr):
+            new = expr
+        mutator.memo_map[expr] = mutator.visit(expr) if new is None else new
+    return mutator.visit
+
+
+def counterparts(
+    old: relay.Function, new: relay.Function, replaced: Mapping[Expr, tuple[Expr, Expr]]
+) -> dict[Expr, Expr]:
+    """What each expression became in a rewrite. `replaced` has each that took a new form, with
+    its one input before and after."""
+    found: dict[Expr, Expr] = {}
+    work = [(old, new)]
+    while work:
+        before, after = work.pop()
+        if before not in found:
+            found[before] = after
+            parts = zip(_children(before), _children(after), strict=True)
+            work += [replaced[before]] if before in replaced else parts
+    return found
+
+
+def _children(expr: Expr) -> list[Expr]:
+    return [*_parts(expr), *_results(expr), *([expr.value] if isinstance(expr, relay.Let) else [])]

@@ -17,6 +17,7 @@ from ..fold.weights import Weights, layout_axes, layout_with, norm_weights, spat
 from .graph import Expr, Graph, dtype, ints, operator, sizes
 
 CONVS = ("conv1d", "conv2d", "conv3d", "conv1d_transpose", "conv2d_transpose", "conv3d_transpose")
+DENSES = ("dense", "matmul")
 POOLS = (
     *(f"{a}{kind}_pool{n}d" for a in ("", "adaptive_") for kind in ("avg", "max") for n in "123"),
     *("global_avg_pool2d", "global_max_pool2d"),
@@ -198,7 +199,7 @@ _READERS: dict[str, Callable[[Lifted, relay.Call, Value], Node | None]] = {
     **dict.fromkeys(POOLS, _pool),
     **dict.fromkeys(_RESHAPES, _reshape),
     **dict.fromkeys(_RESIZES, _resize),
-    **dict.fromkeys(("dense", "matmul"), _dense),
+    **dict.fromkeys(DENSES, _dense),
     **dict.fromkeys(("group_norm", "instance_norm"), _norm),
     **dict.fromkeys(("max", "mean"), _reduction),
     **dict.fromkeys(("mirror_pad", "pad"), _pad),

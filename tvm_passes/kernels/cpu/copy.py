@@ -34,6 +34,28 @@ def kernel(spec: Copy, machine: Machine) -> Kernel:
     return code.kernel(spec.name, output)
 
 
+def to_channels_last(spec: Copy, machine: Machine) -> Kernel | None:
+    """Pixel by pixel: whole vectors of channels, and then those that are left."""
+    if not spec.last:
+        return None
+    code, source, output = CpuBuilder(machine), spec.source, spec.output
+    operands = code.arguments(source.formula.operands, "x")
+    result = code.argument(output, "output")
+    (images, channels, *spatial), lanes = output.shape, source.block
+    with code.grid((images, *spatial), output.size // lanes) as (image, *pixel):
+
+        def copy(channel: Expr) -> None:
+            point = Point((image, channel, *pixel))
+            code.write(result, point, read_source(source, operands, point))
+
+        if channels >= lanes:
+            with code.loop(channels // lanes) as block, code.lanes(lanes) as lane:
+                copy(block * lanes + lane)
+        for channel in range(channels - channels % lanes, channels):
+            copy(channel)
+    return code.kernel(spec.name, output)
+
+
 def by_squares(spec: Copy, machine: Machine) -> Kernel | None:
     """Between the plain layout and a blocked one: squares of pixels by channels, transposed."""
     source, output, spatial = spec.source, spec.output, spec.source.shape[2:]

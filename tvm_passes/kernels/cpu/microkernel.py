@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import product
 
-from ..._tvm import Expr, dtype_of, tir
+from ..._tvm import Expr, dtype_of, llvm_intrinsic, tir
 from ...sizes import ceil_div, itemsize
 from ..instruction import Instruction
 from ..specs import Formula
@@ -130,7 +130,7 @@ class Sums:
             word = tir.reinterpret(f"int{8 * op.terms * itemsize(left)}", whole(x))
             operands = tir.reinterpret(f"{left}x{w.lanes}", tir.Broadcast(word, op.lanes)), whole(w)
             sums = whole(vector := self.vector(row, j))
-            call = partial(tir.call_llvm_pure_intrin, dtype_of(sums), op.intrinsic)
+            call = partial(llvm_intrinsic, dtype_of(sums), op.intrinsic)
             total = call(sums, *operands) if op.accumulates else sums + call(*operands)
             code.assign(vector.buffer, sums.indices, total)
 
@@ -196,5 +196,5 @@ def _fetched(
 def hidden(number: int) -> Expr:
     """A positive number behind a fence, so that LLVM cannot optimise for it."""
     length = tir.const(float(number), "float32")
-    fenced = tir.call_llvm_pure_intrin("float32", "llvm.arithmetic.fence", length).astype("int32")
+    fenced = llvm_intrinsic("float32", "llvm.arithmetic.fence", length).astype("int32")
     return tir.min(tir.max(fenced, 1), _MOST_HIDDEN).astype("int64")

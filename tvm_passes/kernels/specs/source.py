@@ -40,6 +40,14 @@ class Repeat:
         return size * self.factors[axis]
 
 
+REPEATING_MODES = {
+    "asymmetric": ("floor", ""),
+    "half_pixel": ("round", "round_prefer_floor", "round_prefer_ceil"),
+    "pytorch_half_pixel": ("round", "round_prefer_floor", "round_prefer_ceil"),
+}
+"""For each coordinate mode of a resize, the roundings with which it is a `Repeat`."""
+
+
 @dataclass(frozen=True)
 class InsertZeros:
     """Zeros put between the elements, which makes a transposed convolution an ordinary one."""
@@ -99,8 +107,8 @@ class Source:
         return self == Source.of(self.formula.operands[0])
 
     def is_stored_as(self, dtype: str) -> bool:
-        """Whether a kernel that wants it in `dtype` can read its one operand in place."""
-        return self.only_reads and self.dtype == dtype
+        """Whether a kernel that wants it plain or blocked, in `dtype`, can read it in place."""
+        return self.only_reads and self.dtype == dtype and not self.array.last
 
     def then(self, remap: Remap) -> Source:
         return replace(self, remaps=(*self.remaps, remap))

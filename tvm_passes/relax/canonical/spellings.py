@@ -7,6 +7,7 @@ from tvm import relax
 
 from ..._tvm.nodes import operator
 from ...fold.affine import along
+from ...kernels.specs.source import REPEATING_MODES
 from ..constants import to_relax
 from ..graph import Graph, rule_pass
 from ..values import are_spatial, is_static, shape, static_shape
@@ -29,20 +30,12 @@ def _constant(graph: Graph, var: relax.Var) -> relax.Expr | None:
     return to_relax(array) if array is not None and operator(graph.values[var]) else None
 
 
-_REPEATING_MODES = {
-    "asymmetric": ("floor", ""),
-    "half_pixel": ("round", "round_prefer_floor", "round_prefer_ceil"),
-    "pytorch_half_pixel": ("round", "round_prefer_floor", "round_prefer_ceil"),
-}
-"""The roundings with which each coordinate mode, at a whole factor, takes element `i // factor`."""
-
-
 def _nearest_resize(graph: Graph, var: relax.Var) -> relax.Expr | None:
     call = graph.call(var, "resize2d", "resize3d")
     if not call or not is_static(call.args[0]) or not is_static(var, [str(call.args[0].ty.dtype)]):
         return None
     a, y = call.attrs, call.args[0]
-    roundings = _REPEATING_MODES.get(str(a.coordinate_transformation_mode), ())
+    roundings = REPEATING_MODES.get(str(a.coordinate_transformation_mode), ())
     axes = list(zip(shape(y), shape(var), strict=True))
     if a.method != "nearest_neighbor" or a.rounding_method not in roundings:
         return None

@@ -1,0 +1,90 @@
+"""The three edits that put our kernels into a build, each just before one of Relay's passes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection
+from functools import partial
+
+import tvm
+from tvm import relay
+
+from ...collector import collector_paused
+from ...fusion.graph import Anchor, Node
+from ...fusion.plan import plan
+from ...kernels.backends import Backend
+from ...kernels.specs import InstanceNorm
+from ..graph import (
+    Current,
+    Expr,
+    Graph,
+    functions,
+    operator,
+    rewritten,
+    to_relay,
+    typed,
+    with_functions,
+)
+from ..lift import POOLS
+from . import layers, operators
+from .read import NORMS, Reader, norm
+from .write import Writer
+
+Choose = Callable[[Graph], Collection[relay.Call]]
+"""Gives the convolutions and dense layers of a function that are to get our kernels."""
+
+
+def claim_norms(module: tvm.IRModule, backend: Backend) -> tvm.IRModule:
+    """Before `SimplifyInference`, which would take them apart. `claim_all` plans them later."""
+
+    def write(call: relay.Call, anchor: Anchor, current: Current) -> Expr:
+        assert isinstance(anchor.spec, InstanceNorm)
+        given = (current(x.origin) if isinstance(x, Node) else to_relay(x) for x in anchor.vectors)
+        args = [current(call.args[0]), *given]
+        return operators.unplanned_norm(anchor.spec, backend, args, call.span)
+
+    def rewrite(graph: Graph) -> relay.Function | None:
+        found = ((x, norm(graph, x, backend)) for x in graph.inputs if operator(x) in NORMS)
+        edits = {x: partial(write, x, anchor) for x, anchor in found if anchor}
+        return rewritten(graph, edits) if edits else None
+
+    return _rewritten_if_it_has(module, lambda x: operator(x) in NORMS, rewrite)
+
+
+def hold_layers(module: tvm.IRModule, choose: Choose) -> tvm.IRModule:
+    """Before `AlterOpLayout`, which would lay them out for Relay's kernels."""
+
+    def write(call: relay.Call, current: Current) -> Expr:
+        return layers.held(call, [*map(current, call.args)])
+
+    def rewrite(graph: Graph) -> relay.Function | None:
+        edits = {call: partial(write, call) for call in choose(graph)}
+        return rewritten(graph, edits) if edits else None
+
+    return _rewritten_if_it_has(module, lambda x: operator(x) in layers.LAYERS, rewrite)
+
+
+@collector_paused()
+def claim_all(module: tvm.IRModule, backend: Backend, choose: Choose) -> tvm.IRModule:
+    """Before `FuseOps`. By then Relay has laid out the layers that stay its own."""
+
+    def rewrite(graph: Graph) -> relay.Function | None:
+        reader = Reader(graph, backend, taken := choose(graph))
+        steps = plan(reader.nodes(), backend, epilogues_only=not taken)
+        return Writer(graph, backend, reader.movers, own_copies=bool(taken)).function(steps)
+
+    def is_anchor(x: Expr) -> bool:
+        return operator(x) in (*layers.LAYERS, *POOLS) or bool(operators.unplanned_spec(x))
+
+    return _rewritten_if_it_has(module, is_anchor, rewrite)
+
+
+def _rewritten_if_it_has(
+    module: tvm.IRModule,
+    wanted: Callable[[Expr], bool],
+    rewrite: Callable[[Graph], relay.Function | None],
+) -> tvm.IRModule:
+    if not any(wanted(x) for _, graph in functions(module) for x in graph.inputs):
+        return module
+    module = typed(module)
+    results = ((name, rewrite(graph)) for name, graph in functions(module))
+    return with_functions(module, {name: new for name, new in results if new is not None})
