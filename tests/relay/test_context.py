@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import tvm
 from tvm import relay
+from tvm.contrib.graph_executor import GraphModule
 from tvm.relay.backend import Executor
 from tvm.runtime.executor import AotModule
 from tvm.runtime.vm import VirtualMachine
@@ -55,19 +56,27 @@ def test_what_enters_simplify_inference_and_what_is_built(opt_level):
     assert_close(run(library, x=X)[0], want)
 
 
-@pytest.mark.parametrize("config", [{}, {"tir.usmp.enable": True}])
-def test_the_aot_executor(config):
-    """The first kernel reads the model's input, which that executor loses in a tuple."""
+@pytest.mark.parametrize(
+    ("executor", "config"),
+    [
+        (Executor("aot"), {}),
+        (Executor("aot"), {"tir.usmp.enable": True}),
+        (Executor("graph", {"link-params": True}), {}),
+    ],
+)
+def test_executors_that_link_the_weights(executor, config, tmp_path):
+    """The AOT executor loses a model's input that is in a tuple, and misaligns weights."""
     module, _, want = network()
     with tvm_passes.relay.PassContext(opt_level=3, config=config):
-        library = relay.build(module, HOST, params=PARAMS, executor=Executor("aot"))
-    assert any("tvm_passes_max_pool" in name for name in library.function_metadata)
-    folder = tvm.contrib.utils.tempdir()
-    library.export_library(path := folder.relpath("model.so"))
-    executor = AotModule(tvm.runtime.load_module(path)["default"](tvm.cpu()))
-    executor.set_input(x=X)
-    executor.run()
-    assert_close(executor.get_output(0).numpy(), want)
+        library = relay.build(module, HOST, params=PARAMS, executor=executor)
+    (conv,) = (info for name, info in library.function_metadata.items() if "passes_conv" in name)
+    assert [len(f.params) for f in conv.relay_primfuncs.values()] == [1]
+    library.export_library(path := str(tmp_path / "model.so"))
+    kind = AotModule if executor.name == "aot" else GraphModule
+    running = kind(tvm.runtime.load_module(path)["default"](tvm.cpu()))
+    running.set_input(x=X)
+    running.run()
+    assert_close(running.get_output(0).numpy(), want)
 
 
 @pytest.mark.parametrize("is_static", [True, False])

@@ -76,7 +76,8 @@ def llvm_intrinsic(dtype: str, name: str, *args: Any) -> Any:
 
 
 def buffer(shape: Sequence[Any], dtype: str, name: str, scope: str = "") -> Any:
-    return tir.decl_buffer(list(shape), dtype, name, scope=scope)
+    """A small buffer goes on the stack, and so in registers, only if its scope says "global"."""
+    return tir.decl_buffer(list(shape), dtype, name, scope=scope or "global")
 
 
 def prefetch(element: Any, to_write: bool, level: int = 1) -> Any:

@@ -35,7 +35,7 @@ def patterns() -> list[tuple[str, dp.DFPattern, Callable[[Expr], bool]]]:
     conv = _normed(conv) | conv
     steps = dp.wildcard() * dp.is_constant() + dp.is_constant()
     norm = dp.is_op("nn.instance_norm")(dp.wildcard(), dp.wildcard(), dp.wildcard())
-    table = [
+    table: list[tuple[str, dp.DFPattern, Callable[[Expr], bool]]] = [
         # If both sides of an add are convolutions, TVM takes the side that the pattern names.
         ("conv_add", conv + other, partial(_has_residual, conv, 0)),
         ("add_conv", other + conv, partial(_has_residual, conv, 1)),

@@ -36,9 +36,27 @@ class _Planned:
         )
 
 
-def call(spec: Any, backend: Backend, args: Sequence[Expr], span: Any = None) -> Expr:
+def call(spec: Any, backend: Backend, args: Sequence[Expr], span: Any = None) -> relay.Call:
     kernel = (planned := _Planned(spec, backend)).kernel()
     return _call(kernel.name, planned, kernel.output, args, span, final=True)
+
+
+def links_constants(module: tvm.IRModule) -> bool:
+    """Whether the build puts weights in the library's code. The AOT executor always does."""
+    executor = module.attrs.get("executor") if module.attrs else None
+    return bool(executor and (executor.name == "aot" or dict(executor.attrs).get("link-params")))
+
+
+def with_constants_inside(call: relay.Call) -> relay.Call:
+    """Linked weights are aligned to 16 bytes only, and a function takes its arguments for 64."""
+    pairs = list(zip(call.op.params, call.args, strict=True))
+    constants = {param: x for param, x in pairs if isinstance(x, relay.Constant)}
+    function = relay.Function(
+        [param for param, _ in pairs if param not in constants],
+        relay.bind(call.op.body, constants),
+        attrs=call.op.attrs,
+    )
+    return relay.Call(function, [x for param, x in pairs if param not in constants], span=call.span)
 
 
 def unplanned_norm(spec: InstanceNorm, backend: Backend, args: Sequence[Expr], span: Any) -> Expr:
@@ -48,9 +66,9 @@ def unplanned_norm(spec: InstanceNorm, backend: Backend, args: Sequence[Expr], s
 
 def unplanned_spec(expr: Expr) -> InstanceNorm | None:
     """The spec, if `expr` is what `unplanned_norm` made."""
-    function = expr.op if isinstance(expr, relay.Call) else None
-    body = function.body if isinstance(function, relay.Function) else None
-    if operator(body) != f"tvm_passes.{InstanceNorm.name}" or body.attrs["final"]:
+    if not isinstance(expr, relay.Call) or not isinstance(expr.op, relay.Function):
+        return None
+    if operator(body := expr.op.body) != f"tvm_passes.{InstanceNorm.name}" or body.attrs["final"]:
         return None
     spec: InstanceNorm = specs.spec_of(body.attrs["spec"]).spec
     return spec
@@ -58,7 +76,7 @@ def unplanned_spec(expr: Expr) -> InstanceNorm | None:
 
 def _call(
     name: str, planned: _Planned, y: Array, args: Sequence[Expr], span: Any, final: bool
-) -> Expr:
+) -> relay.Call:
     """An operator has a fixed number of arguments, so it takes a tuple. That is made inside a
     primitive function, because the AOT executor passes garbage for a model's input in a tuple."""
     fields = {"spec": specs.key_of(planned), "shape": y.stored_shape, "dtype": y.dtype}

@@ -192,7 +192,8 @@ class Reader:
     def _remap(self, call: relay.Call) -> Node | None:
         """Of a tensor that we compute, or for a layer that is its only user."""
         x, user = self._image(call.args[0]), self.graph.only_user(call)
-        if not x and user in self.taken and user.args[0] == call and not layers.is_dense(user):
+        is_input = user is not None and user in self.taken and user.args[0] == call
+        if not x and is_input and not layers.is_dense(user):
             array = self._like(call.args[0], layers.arrays(user, self.backend)[0].last)
             x = self._node(call.args[0], layers.as_input(array, self.backend))
         if not x or x.array.dtype != dtype(call):

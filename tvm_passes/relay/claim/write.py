@@ -57,10 +57,14 @@ class Writer:
             array, axis = move.result.array, self.movers[move.result.node].concat_axis
             if axis is None or math.prod(array.stored_shape[: array.stored_axis(axis)]) > 1:
                 continue
+            # Relay's own operators read a tensor in its own layout, and are in no step.
+            own = [x for x in move.inputs if x in launches and x.array != x.node.array]
+            own = [x for x in own if reads[x] == 1]
+            # A kernel in a concat is compiled anew, which a small saving is not worth.
+            own *= 2 * sum(x.array.size for x in own) >= array.size
             specs, args = [], list[Argument]()
             for x in move.inputs:
-                # Relay's own operators read a tensor in its own layout, and are in no step.
-                if x in launches and reads[x] == 1 and x.array != x.node.array:
+                if x in own:
                     del result[x]
                     specs.append(launches[x].spec)
                     args += launches[x].args
@@ -80,6 +84,8 @@ class Writer:
         else:
             args, span = [*map(value, step.args)], step.members[0].origin.span
             y = operators.call(step.spec, self.backend, args, span)
+            if operators.links_constants(self.graph.module):
+                y = operators.with_constants_inside(y)
         self._values[result], own = y, Tensor(result.node, result.node.array)
         return value(own) if own == result or own in self._sources else None
 
