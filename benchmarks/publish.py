@@ -5,9 +5,9 @@ from pathlib import Path
 DOCS = Path(__file__).parents[1] / "docs"
 
 
-def publish(name, lines):
+def publish(name, lines, page="performance.md"):
     """Replace what is between the two marks with that name."""
-    page, mark = DOCS / "performance.md", f"<!-- benchmarks/{name}.py -->\n"
+    page, mark = DOCS / page, f"<!-- benchmarks/{name}.py -->\n"
     before, _, after = page.read_text("utf-8").split(mark)
     page.write_text(mark.join([before, "\n".join(["", *lines, "", ""]), after]), "utf-8")
 

@@ -158,7 +158,7 @@ def main():
             )
             print(table[-1])
     if args.publish:
-        publish("relay", table)
+        publish("relay", table, "relay.md")
 
 
 if __name__ == "__main__":

@@ -138,10 +138,20 @@ def test_nothing_stays_changed(fails):
         assert not any("tvm_passes" in name for name in kernels(relay.build(module, HOST)))
 
 
-def test_bad_input_in_a_build_is_our_error():
-    parts = [relay.const(-GAMMA)] * 4
-    y = relay.nn.batch_norm(relay.var("x", shape=(2, 4)), *parts)[0]
-    with pytest.raises(tvm_passes.Error, match="negative"):
+def test_a_batch_norm_that_we_refuse_builds_as_stock_would():
+    """Its variance is negative, but less so than its epsilon is positive."""
+    parts = [relay.const(x) for x in (GAMMA, GAMMA, GAMMA, -GAMMA / 4)]
+    y = relay.nn.batch_norm(relay.var("x", shape=(3, 4)), *parts, epsilon=1)[0]
+    with pytest.warns(UserWarning, match=r"batch_norm_0.*negative"):
+        library, report = build(tvm.IRModule.from_expr(y))
+    assert [(r.action, "negative" in r.reason) for r in report.batch_norms] == [("kept", True)]
+    want = interpreter.batch_norm(W[..., 0].T.astype(float), GAMMA, GAMMA, GAMMA, -GAMMA / 4, 1)
+    assert_close(run(library, x=W[..., 0].T.copy())[0], want)
+
+
+def test_a_module_that_relay_cannot_type_is_our_error():
+    y = relay.nn.batch_norm(relay.var("x", shape=(2, 4)), *[relay.const(GAMMA)] * 4, axis=3)[0]
+    with pytest.raises(tvm_passes.Error, match=r"batch_norm_0.*axis 3"):
         build(tvm.IRModule.from_expr(y))
 
 
@@ -150,3 +160,6 @@ def test_the_example_in_the_manual():
     assert [record.action for record in names["context"].report.batch_norms] == ["folded"] * 8
     assert "tvm_passes_global_average_pool" in kernels(names["library"])
     assert calls(names["lowered"], "nn.batch_norm") == 0
+    main, whole = names["partitioned"]["main"], names["partitioned"].astext(show_meta_data=False)
+    assert calls(main, "nn.conv2d") == 0 < whole.count('Compiler="my_npu"')
+    assert whole.count('Composite="my_npu.conv_add"') == 3

@@ -158,6 +158,19 @@ def test_a_depthwise_multiplier_along_the_input_channels():
     assert_close(run(library, x=stored(x, "NHWC"))[0], stored(want, "NHWC"))
 
 
+def test_tensorflows_spelling_of_a_dilation_is_one_kernel():
+    x, w = normal(1, 4, 8, 8), normal(5, 4, 3, 3)
+
+    def layer(x):
+        y = conv(relay.nn.space_to_batch_nd(x, [2, 2], [[2, 2], [2, 2]]), w, "NHWC", pad=0)
+        return relay.nn.batch_to_space_nd(y, [2, 2], [[0, 0], [0, 0]])
+
+    library, _ = build(module_of(layer, x=stored(x, "NHWC")))
+    assert ours(library) == ["conv"]
+    want = windows.conv(x.astype(float), w, pads=[2] * 4, dilations=[2, 2])
+    assert_close(run(library, x=stored(x, "NHWC"))[0], stored(want, "NHWC"))
+
+
 X, W = normal(1, 4, 6, 6), normal(4, 4, 3, 3)
 SIZES = {"channels": 4, "kernel_size": (3, 3)}
 WANT = windows.conv(X.astype(float), W, pads=[1] * 4)
@@ -229,7 +242,8 @@ def test_a_symbolic_batch_is_left_to_relay():
     "broken", ["relay.batch_norm.Planner", "relay.claim.layers.held", "relay.claim.passes.plan"]
 )
 def test_a_fault_of_ours_is_a_warning_and_the_build_is_right(broken):
-    with mock.patch(f"tvm_passes.{broken}", side_effect=IndexError("on purpose")):
+    fault = mock.patch(f"tvm_passes.{broken}", side_effect=IndexError("on purpose"))
+    with fault, pytest.warns(UserWarning, match="on purpose"):
         library, report = build(module_of(lambda x: conv(x, W), x=X))
     assert [warning for warning in report.warnings if warning.endswith(": on purpose")]
     assert_close(run(library, x=X)[0], WANT)

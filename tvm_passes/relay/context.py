@@ -5,26 +5,26 @@ A pass that is registered by name and listed in `required_pass` is never run.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+import warnings
+from collections.abc import Sequence
 from typing import Any
 
 import tvm
 from tvm.target import Target
 
 from .._tvm import keeping_errors
-from ..errors import Error
 from ..fold.plan import Options
 from ..fold.report import Report, joined
 from ..kernels.backends import Backend
 from .batch_norm import kept_batch_norms, rewrite_batch_norms
 from .claim.choice import Choice, whole_build_tuner
 from .claim.passes import claim_all, claim_norms, hold_layers
+from .graph import is_well_typed
 
 _DROPS_NAMES = "ToBasicBlockNormalForm"
 """It drops the spans that name the layers, so we fold before it. It is skipped at opt_level 0."""
 _DECOMPOSES = "SimplifyInference"
-_LAYS_OUT = "AlterOpLayout"
+_ALTER_LAYERS = "FoldScaleAxis", "AlterOpLayout"
 _FUSES = "FuseOps"
 
 
@@ -44,7 +44,7 @@ class Instrument(tvm.ir.instrument.PassInstrument):
 
     @keeping_errors()
     def run_before_pass(self, module: tvm.IRModule, info: Any) -> None:
-        if (name := info.name) not in (_DROPS_NAMES, _DECOMPOSES, _LAYS_OUT, _FUSES):
+        if (name := info.name) not in (_DROPS_NAMES, _DECOMPOSES, *_ALTER_LAYERS, _FUSES):
             return
         new, tuner = module, whole_build_tuner()
         choice = Choice(Target.current(allow_none=True), self._convolutions)
@@ -55,36 +55,35 @@ class Instrument(tvm.ir.instrument.PassInstrument):
                     new = self._folded(module, choice, tuner)
                 self._is_folded = name == _DROPS_NAMES
             if choice.target and not tuner:
-                with self._or_as_it_is(f"the kernels of tvm_passes are left out before {name}"):
+                try:
                     new = _claimed(new, name, choice)
+                except Exception as error:
+                    self._warn(f"the kernels of tvm_passes are left out before {name}", error)
         if not new.same_as(module):
             self._edited.append((name, module, tvm.IRModule(dict(module.functions))))
             module.update(new)
 
     def _folded(self, module: tvm.IRModule, choice: Choice, tuner: str) -> tvm.IRModule:
-        self.report = Report()
-        with self._or_as_it_is("the BatchNorms are left to TVM", unless=Error):
-            if tuner:
-                reason = f"the build is tuned by {tuner} records, which an edit could make miss"
-                warning = Report(warnings=(f"all is left to TVM: {reason}",))
-                self.report = joined(kept_batch_norms(module, reason), warning)
-            else:
-                module, report = rewrite_batch_norms(module, self._options)
-                self.report = joined(report, Report(warnings=choice.warnings(module)))
+        if tuner:
+            reason = f"the build is tuned by {tuner} records, which an edit could make miss"
+            warning = Report(warnings=(f"all is left to TVM: {reason}",))
+            self.report = joined(kept_batch_norms(module, reason), warning)
+            return module
+        try:
+            module, report = rewrite_batch_norms(module, self._options)
+            self.report = joined(report, Report(warnings=choice.warnings(module)))
+        except Exception as error:
+            # Relay is about to fail on such a module, and would not name the layer.
+            if not is_well_typed(module):
+                raise
+            self.report = kept_batch_norms(module, _cause(error))
+            self._warn("the BatchNorms are left to TVM", error)
         return module
 
-    @contextmanager
-    def _or_as_it_is(self, outcome: str, unless: Any = ()) -> Iterator[None]:
-        """A fault of ours costs the build one edit, and no more. An invalid BatchNorm is the
-        model's fault, and is let through as `unless`."""
-        try:
-            yield
-        except unless:
-            raise
-        except Exception as error:
-            # TVM's messages begin with a backtrace.
-            cause = (str(error).strip() or type(error).__name__).splitlines()[-1]
-            self.report = joined(self.report, Report(warnings=(f"{outcome}: {cause}",)))
+    def _warn(self, outcome: str, error: Exception) -> None:
+        """An edit that fails costs the build that edit, and no more."""
+        warnings.warn(warning := f"{outcome}: {_cause(error)}", stacklevel=1)
+        self.report = joined(self.report, Report(warnings=(warning,)))
 
     def run_after_pass(self, result: tvm.IRModule, info: Any) -> None:
         """A pass returns a new module. The one that it was given may be the caller's own."""
@@ -100,11 +99,16 @@ class Instrument(tvm.ir.instrument.PassInstrument):
             module.update(before)
 
 
+def _cause(error: Exception) -> str:
+    """TVM's messages begin with a backtrace."""
+    return (str(error).strip() or type(error).__name__).splitlines()[-1]
+
+
 def _claimed(module: tvm.IRModule, name: str, choice: Choice) -> tvm.IRModule:
     backend = Backend.of(choice.target)
     if name == _DECOMPOSES:
         return claim_norms(module, backend)
-    if name == _LAYS_OUT:
+    if name in _ALTER_LAYERS:
         return hold_layers(module, choice.taken)
     return claim_all(module, backend, choice.taken) if name == _FUSES else module
 

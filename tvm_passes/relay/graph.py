@@ -10,7 +10,7 @@ import numpy as np
 import tvm
 from tvm import relay
 
-from ..errors import reported_as
+from ..errors import Error, reported_as
 
 Expr: TypeAlias = relay.Expr
 
@@ -190,6 +190,14 @@ class Graph:
 def typed(module: tvm.IRModule) -> tvm.IRModule:
     with reported_as("Relay cannot infer the module's types"):
         return relay.transform.InferType()(module)
+
+
+def is_well_typed(module: tvm.IRModule) -> bool:
+    try:
+        typed(module)
+    except Error:
+        return False
+    return True
 
 
 def functions(module: tvm.IRModule) -> Iterator[tuple[tvm.ir.GlobalVar, Graph]]:

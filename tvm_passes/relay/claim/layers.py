@@ -27,7 +27,7 @@ LAYERS = (*_TYPE_RELATIONS, *(_HELD + kind for kind in _TYPE_RELATIONS))
 
 
 def held(call: relay.Call, args: list[relay.Expr]) -> relay.Call:
-    """The same layer, under a name for which `AlterOpLayout` has no rule."""
+    """The same layer, under a name for which Relay's passes have no rules."""
     return relay.Call(tvm.ir.Op.get(_HELD + kind_of(call)), args, call.attrs, None, call.span)
 
 

@@ -1,4 +1,4 @@
-"""The three edits that put our kernels into a build, each just before one of Relay's passes."""
+"""The edits that put our kernels into a build, each just before one of Relay's passes."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ from ...kernels.backends import Backend
 from ...kernels.specs import InstanceNorm
 from ..graph import (
     Current,
+    Edits,
     Expr,
     Graph,
     functions,
@@ -51,14 +52,23 @@ def claim_norms(module: tvm.IRModule, backend: Backend) -> tvm.IRModule:
 
 
 def hold_layers(module: tvm.IRModule, choose: Choose) -> tvm.IRModule:
-    """Before `AlterOpLayout`, which would lay them out for Relay's kernels."""
+    """Before `FoldScaleAxis`, which would round their weights again, and before `AlterOpLayout`,
+    which would lay them out for Relay's kernels."""
 
     def write(call: relay.Call, current: Current) -> Expr:
         return layers.held(call, [*map(current, call.args)])
 
+    def folded(graph: Graph, bias: relay.Call, _: Current) -> Expr | None:
+        return None if (values := graph.constant(bias)) is None else to_relay(values)
+
     def rewrite(graph: Graph) -> relay.Function | None:
-        edits = {call: partial(write, call) for call in choose(graph)}
-        return rewritten(graph, edits) if edits else None
+        # `FlattenAtrousConv`, between the two, makes one dilated convolution of TensorFlow's three.
+        calls = [x for x in choose(graph) if operator(x.args[0]) != "space_to_batch_nd"]
+        edits: Edits = {call: partial(write, call) for call in calls}
+        # Relay would build a kernel to fold the `expand_dims` that it has put on each bias.
+        biases = (x for x in graph.inputs if operator(x) == "expand_dims")
+        edits = {**edits, **{bias: partial(folded, graph, bias) for bias in biases}}
+        return rewritten(graph, edits) if calls else None
 
     return _rewritten_if_it_has(module, lambda x: operator(x) in layers.LAYERS, rewrite)
 
