@@ -8,10 +8,11 @@ import tvm
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from tvm import relay
+from tvm.runtime.vm import VirtualMachine
 
 import tvm_passes
 from tests import strategies
-from tests.reference import windows
+from tests.reference import interpreter, windows
 from tests.relay.support import (
     FOR_STOCK_KERNELS,
     HOST,
@@ -226,6 +227,34 @@ def test_a_layer_that_we_cannot_take_is_built_as_stock_would(reason):
     assert reason in warning
     assert kernels(library) == kernels(stock)
     np.testing.assert_array_equal(run(library, x=X)[0], run(stock, x=X)[0])
+
+
+def test_layers_in_branches_read_a_tensor_from_outside_them():
+    def layers(x, choice):
+        shared = relay.nn.relu(conv(x, W))
+        return relay.If(choice, conv(shared, W) + shared, relay.nn.max_pool2d(shared, 3, padding=1))
+
+    with tvm_passes.relay.PassContext(opt_level=3):
+        executable = relay.vm.compile(module_of(layers, x=X, choice=np.array(True)), HOST)
+    assert all("tvm_passes" in name for name in executable.primitive_ops)
+    shared, pads = WANT.clip(0), [1] * 4
+    branches = (
+        windows.max_pool(shared, [3, 3], pads=pads),
+        windows.conv(shared, W, pads=pads) + shared,
+    )
+    for choice, want in zip((False, True), branches, strict=True):
+        assert_close(VirtualMachine(executable, tvm.cpu()).run(X, np.array(choice)).numpy(), want)
+
+
+def test_a_group_norm_is_a_kernel():
+    gamma = normal(4)
+    module = module_of(
+        lambda x: relay.nn.group_norm(conv(x, W), const(gamma), const(gamma), 2), x=X
+    )
+    library, _ = build(module)
+    assert ours(library) == ["conv", "instance_norm"]
+    groups = interpreter.instance_norm(WANT.reshape(1, 2, -1), np.ones(2), np.zeros(2))
+    assert_close(run(library, x=X)[0], (groups.reshape(WANT.shape) + 1) * gamma[:, None, None])
 
 
 def test_a_symbolic_batch_is_left_to_relay():
