@@ -4,8 +4,6 @@ from dataclasses import dataclass
 
 import numpy as np
 import onnx
-import torch
-from torch.nn import functional
 from tvm import relax, te
 
 from tvm_passes import ops
@@ -55,9 +53,15 @@ class Layer:
         window = {"kernel_shape": [self.size] * self.rank, "strides": [self.stride] * self.rank}
         return window | {"pads": [self.pad] * 2 * self.rank}
 
-    def ours(self, arrays):
-        """The TE inputs and outputs."""
-        inputs = [te.placeholder(x.shape, x.dtype.name) for x in arrays]
+    def ours(self, arrays, shape=None):
+        """The TE inputs and outputs. `shape` is that of x, if it is to be symbolic."""
+        shape = shape or self.shape
+        shapes = [shape, shape[1:2], shape[1:2]]
+        if self.kind == "gradient":
+            shapes[2:] = [shape, *[(shape[0] * shape[1],)] * 2]
+        inputs = [
+            te.placeholder(*pair) for pair in zip(shapes, [self.dtype] * len(arrays), strict=False)
+        ]
         if self.kind == "gradient":
             return inputs, list(ops.instance_norm_grad(*inputs))
         if self.kind == "norm":
@@ -74,10 +78,10 @@ class Layer:
         attributes = self._attributes() if self.size else {}
         return net.model(net.op(name if self.size else f"Global{name}", x, **attributes))
 
-    def relax(self, arrays):
+    def relax(self, arrays, shape=None):
         """A module whose `main` takes x."""
         x, plane = (
-            relax.Var("x", relax.TensorType(self.shape, self.dtype)),
+            relax.Var("x", relax.TensorType(shape or self.shape, self.dtype)),
             [*range(2, 2 + self.rank)],
         )
         if self.kind == "norm":
@@ -96,6 +100,10 @@ class Layer:
 
     def torch(self, x, *others, out=None):
         """`out` is used where PyTorch takes one."""
+        # The environment of TVM 0.19 has no PyTorch.
+        import torch
+        from torch.nn import functional
+
         if self.kind == "norm":
             return functional.instance_norm(x, weight=others[0], bias=others[1])
         if self.kind == "gradient":

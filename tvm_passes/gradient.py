@@ -13,6 +13,7 @@ from .errors import Error
 from .kernels import registry
 from .kernels.specs import widened
 from .kernels.te import calls, definitions
+from .relax.claim.symbolic import call_of, placeholder
 from .relax.lower.fallback import KERNEL
 from .relax.values import dtype, ints, is_static
 
@@ -40,6 +41,18 @@ def _emit(
     return [builder.emit(relax.TupleGetItem(result, i)) for i in range(len(result.ty.fields))]
 
 
+def _emit_symbolic(
+    builder: relax.BlockBuilder, x: relax.Expr, scale: relax.Expr, dy: relax.Expr, epsilon: float
+) -> list[relax.Expr]:
+    """The statistics and the gradients as one function, which our pipeline gives its schedule."""
+    data = placeholder(x)
+    inputs = data, placeholder(scale, [data.shape[1]]), placeholder(dy, list(data.shape))
+    _, *stats = definitions.instance_norm(data, None, None, epsilon, widened(dtype(x)))
+    computes = calls.Computes("gradient", inputs, definitions.instance_norm_grad(*inputs, *stats))
+    result = builder.emit(call_of(builder, computes, [x, scale, dy], [x.ty, scale.ty, scale.ty]))
+    return [builder.emit(relax.TupleGetItem(result, i)) for i in range(3)]
+
+
 @keeping_errors()
 def _gradient(
     _: relax.Var, call: relax.Expr, dy: relax.Var, builder: relax.BlockBuilder
@@ -58,10 +71,9 @@ def _gradient(
     scale, wide = gamma if a.scale else builder.emit(op.ones_like(gamma)), widened(dtype(x))
     if is_static(x):
         _, *stats = _emit(builder, ops.instance_norm, x, scale, beta, a.epsilon, True, wide)
+        dx, dgamma, dbeta = _emit(builder, ops.instance_norm_grad, x, scale, dy, *stats)
     else:
-        _, *stats = _emit(builder, definitions.instance_norm, x, scale, beta, a.epsilon, wide)
-    compute = ops.instance_norm_grad if is_static(x) else definitions.instance_norm_grad
-    dx, dgamma, dbeta = _emit(builder, compute, x, scale, dy, *stats)
+        dx, dgamma, dbeta = _emit_symbolic(builder, x, scale, dy, float(a.epsilon))
     return [
         permuted(dx, [order.index(axis) for axis in range(rank)]),
         dgamma if a.scale else op.zeros_like(gamma),

@@ -1,7 +1,8 @@
 """The kernels by themselves, for someone else's TE or Relax code, on either version of TVM.
 
-Each function takes and returns `te.Tensor`s laid out as `[N, C, *spatial]`. What it returns is an
-ordinary TE compute, right under any schedule; `schedule` puts the fast kernel in its place.
+Each function takes and returns `te.Tensor`s laid out as `[N, C, *spatial]`, of fixed or symbolic
+sizes. What it returns is an ordinary TE compute, right under any schedule. `schedule` puts the fast
+kernel in its place, and `te_schedule` schedules the compute itself.
 """
 
 from __future__ import annotations
@@ -9,13 +10,13 @@ from __future__ import annotations
 import itertools
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from tvm import te
 from tvm.target import Target
 
-from ._tvm import PrimFunc, tir
+from ._tvm import Expr, PrimFunc
 from .deploy import profile
 from .errors import Error
 from .kernels.backends import Backend
@@ -29,12 +30,14 @@ from .kernels.specs import (
     InstanceNorm,
     InstanceNormGrad,
     Source,
+    Spec,
     widened,
 )
 from .kernels.specs.attributes import Attributes
 from .kernels.specs.formula import Step
 from .kernels.specs.pool import pool_spec, sliding_axes
-from .kernels.te import calls, definitions
+from .kernels.te import calls, definitions, windows
+from .kernels.te.elements import are_equal, larger, plain, sizes, smaller
 
 __all__ = [
     "avg_pool",
@@ -45,6 +48,7 @@ __all__ = [
     "max_pool",
     "scale_shift",
     "schedule",
+    "te_schedule",
 ]
 
 _ORDERED = (*FLOATS, "int8", "uint8")
@@ -52,29 +56,46 @@ _WINDOW = ("auto_pad", "ceil_mode", "dilations", "pads", "strides")
 _SERIAL = itertools.count()
 
 
-def _array(what: str, x: te.Tensor, rank: int = 3, dtypes: Sequence[str] = FLOATS) -> Array:
+def _shape(what: str, x: te.Tensor, rank: int = 3, dtypes: Sequence[str] = FLOATS) -> list[Expr]:
+    """Of a tensor that is checked. A size that is fixed is a Python number."""
     if not isinstance(x, te.Tensor):
         raise Error(f"{what} must be a te.Tensor, not {type(x).__name__}")
-    if not all(isinstance(n, tir.IntImm) and int(n) > 0 for n in x.shape):
-        raise Error(f"{what} must have a fixed shape that is not empty, not {list(x.shape)}")
-    if len(x.shape) < rank:
-        raise Error(f"{what} must have rank {rank} or more, not {len(x.shape)}")
+    shape = [plain(n) for n in sizes(x)]
+    if any(isinstance(n, int) and n <= 0 for n in shape):
+        raise Error(f"{what} must have a shape that is not empty, not {_spelled(shape)}")
+    if len(shape) < rank:
+        raise Error(f"{what} must have rank {rank} or more, not {len(shape)}")
     if str(x.dtype) not in dtypes:
         raise Error(f"{what} must be one of {', '.join(dtypes)}, not {x.dtype}")
+    return shape
+
+
+def _spelled(shape: Sequence[Expr]) -> str:
+    return f"({', '.join(map(str, shape))}{',' * (len(shape) == 1)})"
+
+
+def _check_shape(what: str, x: te.Tensor, *shape: Expr) -> None:
+    """A symbolic size must be the same expression, since nothing checks it at run time."""
+    if not are_equal(given := _shape(what, x, 0), shape):
+        raise Error(f"{what} must have the shape {_spelled(shape)}, not {_spelled(given)}")
+
+
+def _array(x: te.Tensor) -> Array:
     return Array(tuple(int(n) for n in x.shape), str(x.dtype))
 
 
-def _shaped(what: str, x: te.Tensor, *shape: int) -> Array:
-    if (array := _array(what, x, 0)).shape != shape:
-        raise Error(f"{what} must have the shape {shape}, not {array.shape}")
-    return array
+def _record(
+    spec: Callable[[], Spec], inputs: Sequence[te.Tensor], outputs: Sequence[te.Tensor]
+) -> None:
+    """Only fixed shapes have a spec, and so a kernel."""
+    calls.record(spec() if calls.are_fixed(inputs) else None, inputs, outputs)
 
 
 def _global_pool(name: str, kind: str, x: te.Tensor, keepdims: bool) -> te.Tensor:
-    array = _array(f"the input of {name}", x, dtypes=_ORDERED if kind == "max" else FLOATS)
+    _shape(f"the input of {name}", x, dtypes=_ORDERED if kind == "max" else FLOATS)
     y = definitions.global_pool(x, kind, bool(keepdims))
-    spec = GlobalPool(Source.of(array), kind, bool(keepdims), Formula.keeping(array.dtype))
-    calls.record(spec, [x], [y])
+    epilogue = Formula.keeping(str(x.dtype))
+    _record(lambda: GlobalPool(Source.of(_array(x)), kind, bool(keepdims), epilogue), [x], [y])
     return y
 
 
@@ -91,15 +112,16 @@ def global_max_pool(x: te.Tensor, keepdims: bool = True) -> te.Tensor:
 def _pool(
     name: str, kind: str, x: te.Tensor, kernel_shape: Any, given: dict[str, Any], own: str
 ) -> tuple[te.Tensor, tuple[Axis, ...]]:
-    array = _array(f"the input of {name}", x, dtypes=_ORDERED if kind == "max" else FLOATS)
+    shape = _shape(f"the input of {name}", x, dtypes=_ORDERED if kind == "max" else FLOATS)
     if unknown := sorted(given.keys() - {*_WINDOW, own}):
         raise Error(f"{name} has no attribute {unknown[0]!r}, only {', '.join(_WINDOW)} and {own}")
     attributes = Attributes(name, {**given, "kernel_shape": kernel_shape}.get)
-    spatial = array.shape[2:]
-    window = attributes.window(spatial, attributes.sizes("kernel_shape", len(spatial), 1))
+    spatial = tuple(shape[2:])
+    kernel = attributes.sizes("kernel_shape", len(spatial), 1)
+    window = attributes.window(spatial, kernel, smaller, larger)
     axes, count_pads = sliding_axes(spatial, window), bool(given.get("count_include_pad"))
-    y = definitions.pool(x, kind, axes, count_pads)
-    calls.record(pool_spec(array, kind, axes, count_pads), [x], [y])
+    y = windows.pool(x, kind, axes, count_pads)
+    _record(lambda: pool_spec(_array(x), kind, axes, count_pads), [x], [y])
     return y, axes
 
 
@@ -115,17 +137,24 @@ def max_pool(
     y, axes = _pool("max_pool", "max", x, kernel_shape, attributes, "storage_order")
     if not return_indices:
         return y
-    return y, definitions.pool_indices(x, y, axes, bool(attributes.get("storage_order")))
+    return y, windows.pool_indices(x, y, axes, bool(attributes.get("storage_order")))
 
 
 def scale_shift(x: te.Tensor, scale: te.Tensor, shift: te.Tensor, axis: int = 1) -> te.Tensor:
     """`x * scale + shift`, with two vectors that run along `axis`."""
-    array = _array("the input of scale_shift", x, 1)
-    if not -len(array.shape) <= axis < len(array.shape):
-        raise Error(f"scale_shift has axis {axis}, but an input of rank {len(array.shape)}")
-    axis %= len(array.shape)
+    shape = _shape("the input of scale_shift", x, 1)
+    if not -len(shape) <= axis < len(shape):
+        raise Error(f"scale_shift has axis {axis}, but an input of rank {len(shape)}")
+    axis %= len(shape)
+    _check_shape("the scale", scale, shape[axis])
+    _check_shape("the shift", shift, shape[axis])
+    inputs, y = [x, scale, shift], definitions.scale_shift(x, scale, shift, axis)
+    _record(lambda: _scale_shift_spec(axis, *map(_array, inputs)), inputs, [y])
+    return y
+
+
+def _scale_shift_spec(axis: int, array: Array, *vectors: Array) -> Copy:
     size, inner = array.shape[axis], math.prod(array.shape[axis + 1 :])
-    vectors = _shaped("the scale", scale, size), _shaped("the shift", shift, size)
     # Axes that the vectors do not tell apart are one, so that rows are long.
     shape = (math.prod(array.shape[:axis]), size, *[inner] * (inner > 1))
     along = (size, *[1] * (inner > 1))
@@ -138,9 +167,7 @@ def scale_shift(x: te.Tensor, scale: te.Tensor, shift: te.Tensor, axis: int = 1)
         Step("add", wide, (6, 5)),
         Step("cast", array.dtype, (7,)),
     )
-    y = definitions.scale_shift(x, scale, shift, axis)
-    calls.record(Copy(Source(Formula(operands, steps), shape), 1), [x, scale, shift], [y])
-    return y
+    return Copy(Source(Formula(operands, steps), shape), 1)
 
 
 def instance_norm(
@@ -152,18 +179,21 @@ def instance_norm(
     stats_dtype: str | None = None,
 ) -> te.Tensor | tuple[te.Tensor, te.Tensor, te.Tensor]:
     """With `return_stats`, `(y, mean, inv_std)`. The two are `[N*C]`, of `stats_dtype` or x's."""
-    array = _array("the input of instance_norm", x)
-    vectors = _shaped("the scale", scale, array.shape[1]), _shaped("the bias", bias, array.shape[1])
+    channels, own = _shape("the input of instance_norm", x)[1], str(x.dtype)
+    _check_shape("the scale", scale, channels)
+    _check_shape("the bias", bias, channels)
     if not 0 <= epsilon < math.inf:
         raise Error(f"instance_norm has the epsilon {epsilon:g}")
-    if (dtype := str(stats_dtype or array.dtype)) not in FLOATS[FLOATS.index(array.dtype) :]:
-        raise Error(f"stats_dtype must be a float as wide as {array.dtype}, not {stats_dtype}")
+    if (dtype := str(stats_dtype or own)) not in FLOATS[FLOATS.index(own) :]:
+        raise Error(f"stats_dtype must be a float as wide as {own}, not {stats_dtype}")
     outputs = definitions.instance_norm(x, scale, bias, float(epsilon), dtype)
-    source, epilogue = Source.of(array), Formula.keeping(array.dtype)
-    spec = InstanceNorm(
-        source, *vectors, float(epsilon), epilogue, 1, dtype if return_stats else None
-    )
-    calls.record(spec, [x, scale, bias], outputs if return_stats else outputs[:1])
+
+    def spec() -> InstanceNorm:
+        operands = Source.of(_array(x)), _array(scale), _array(bias)
+        stats = dtype if return_stats else None
+        return InstanceNorm(*operands, float(epsilon), Formula.keeping(own), 1, stats)
+
+    _record(spec, [x, scale, bias], outputs if return_stats else outputs[:1])
     return outputs if return_stats else outputs[0]
 
 
@@ -171,34 +201,64 @@ def instance_norm_grad(
     x: te.Tensor, scale: te.Tensor, dy: te.Tensor, mean: te.Tensor, inv_std: te.Tensor
 ) -> tuple[te.Tensor, te.Tensor, te.Tensor]:
     """`(dx, dscale, dbias)`, from the statistics that `instance_norm` returned."""
-    array = _array("the input of instance_norm_grad", x)
-    images, channels = array.shape[:2]
-    spec = InstanceNormGrad(
-        array,
-        _shaped("the scale", scale, channels),
-        _shaped("dy", dy, *array.shape),
-        Array((images, channels), _shaped("the mean", mean, images * channels).dtype),
-        Array((images, channels), _shaped("inv_std", inv_std, images * channels).dtype),
-    )
+    shape = _shape("the input of instance_norm_grad", x)
+    images, channels = shape[:2]
+    _check_shape("the scale", scale, channels)
+    _check_shape("dy", dy, *shape)
+    _check_shape("the mean", mean, images * channels)
+    _check_shape("inv_std", inv_std, images * channels)
+
+    def spec() -> InstanceNormGrad:
+        stats = (Array((images, channels), str(each.dtype)) for each in (mean, inv_std))
+        return InstanceNormGrad(_array(x), _array(scale), _array(dy), *stats)
+
     outputs = definitions.instance_norm_grad(x, scale, dy, mean, inv_std)
-    calls.record(spec, [x, scale, dy, mean, inv_std], outputs)
+    _record(spec, [x, scale, dy, mean, inv_std], outputs)
     return outputs
+
+
+def _backend(target: str | os.PathLike[str] | Target) -> Backend:
+    is_tvms = isinstance(target, dict) or (
+        isinstance(target, str) and target.partition(" ")[0] == "llvm"
+    )
+    return Backend.of(profile.resolve(Target(target) if is_tvms else target))
+
+
+def _checked(tensors: Any, usage: str) -> list[te.Tensor]:
+    tensors = list(tensors) if isinstance(tensors, Iterable) else [tensors]
+    if not all(isinstance(x, te.Tensor) for x in tensors) or len(set(tensors)) < len(tensors):
+        raise Error(usage)
+    if all(isinstance(x.op, te.PlaceholderOp) for x in tensors):
+        raise Error("there is no output among the tensors to schedule")
+    return tensors
 
 
 def schedule(tensors: Sequence[te.Tensor], target: str | os.PathLike[str] | Target) -> PrimFunc:
     """The function of `tensors`, inputs and outputs, to build or to `call_tir`.
 
     `target` is a TVM target or its kind, or a profile. Computes of your own may be in the graph.
+    Fixed shapes get the fast kernels, and symbolic ones the schedules of `te_schedule`.
     """
-    tensors = list(tensors)
-    if not all(isinstance(x, te.Tensor) for x in tensors) or len(set(tensors)) < len(tensors):
-        raise Error("schedule takes a list of different te.Tensors: the inputs and the outputs")
-    if all(isinstance(x.op, te.PlaceholderOp) for x in tensors):
-        raise Error("there is no output among the tensors to schedule")
-    is_tvms = isinstance(target, dict) or (
-        isinstance(target, str) and target.partition(" ")[0] == "llvm"
-    )
-    backend = Backend.of(profile.resolve(Target(target) if is_tvms else target))
-    func = calls.function(tensors, lambda spec: backend.kernel(spec).func, backend.loops)
+    usage = "schedule takes a list of different te.Tensors: the inputs and the outputs"
+    tensors, backend = _checked(tensors, usage), _backend(target)
+    calls.check_inputs(tensors)
+    if calls.are_fixed(calls.all_tensors(tensors)):
+        func = calls.function(tensors, lambda spec: backend.kernel(spec).func, backend.loops)
+    else:
+        func = backend.te_schedule(tensors).function()
     # With no symbol it could not be built, and with a common one it could not join a module.
     return func.with_attr("global_symbol", f"tvm_passes_op{next(_SERIAL)}")
+
+
+def te_schedule(
+    outputs: te.Tensor | Sequence[te.Tensor], target: str | os.PathLike[str] | Target
+) -> Any:
+    """A `te.Schedule` on TVM 0.19, and an `s_tir.Schedule` on 0.27, for fixed or symbolic shapes.
+
+    The function in an `s_tir.Schedule` takes the placeholders, in the order of the operators' own
+    arguments, and then the outputs. For another order, list the placeholders among `outputs`.
+    """
+    usage = "te_schedule takes a te.Tensor, or a list of different ones"
+    tensors = _checked(outputs, usage)
+    unlisted = [x for x in calls.placeholders(tensors) if x not in tensors]
+    return _backend(target).te_schedule([*unlisted, *tensors]).schedule

@@ -252,7 +252,7 @@ def test_one_plane_is_shared_among_threads_unless_it_is_tiny(op, side, tasks):
     [
         (ops.global_avg_pool, [(4,)], "rank 3 or more, not 1"),
         (ops.global_max_pool, [(4, 4)], "rank 3 or more, not 2"),
-        (ops.global_avg_pool, [(1, 1, te.var("n"))], "fixed shape"),
+        (ops.global_avg_pool, [(1, 1, 0)], "not empty"),
         (lambda x: ops.avg_pool(x, [2, 2]), [(1, 1, 4)], "kernel_shape"),
         (lambda x: ops.avg_pool(x, [5]), [(1, 1, 4)], "window of 5 for 4"),
         (lambda x: ops.max_pool(x, [2], stride=[2]), [(1, 1, 4)], "no attribute 'stride'"),

@@ -58,6 +58,17 @@ template <class T> T __shfl_xor_sync(unsigned, T value, int bit) {
   return value;
 }
 
+inline unsigned __activemask() { return ~0u; }
+
+template <class T> T __shfl_sync(unsigned mask, T value, int lane, int width = 32) {
+  return __shfl_xor_sync(mask, value, threadIdx.x % width ^ lane % width);
+}
+
+template <class T> T __shfl_down_sync(unsigned mask, T value, int offset, int width = 32) {
+  int lane = threadIdx.x % width;
+  return __shfl_sync(mask, value, lane + offset < width ? lane + offset : lane, width);
+}
+
 template <class T> T argument(void *place) {
   if constexpr (std::is_pointer_v<T>) emulated_check(*static_cast<T *>(place));
   return *static_cast<T *>(place);

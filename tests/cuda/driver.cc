@@ -70,6 +70,7 @@ static void thread_main() {
 
 void __syncthreads() { wait_at(in_block, block_size); }
 
+// Each thread gets the value of the thread whose number is its own, xor `bit`.
 uint64_t emulated_shuffle(uint64_t value, unsigned bit) {
   if (bit >= WARP) fail("a shuffle leaves its warp");
   threads[current].offered = value;

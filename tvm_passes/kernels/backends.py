@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
+from tvm import te
 from tvm.target import Target
 
 from .._tvm import PrimFunc
+from .._tvm.primitives import Primitives
 from . import cpu, cuda
 from .cpu.machine import Machine
 from .cuda.gpu import Gpu
@@ -15,6 +18,7 @@ from .kernel import Kernel
 from .specs import FusedLayers, Spec, widened
 from .te import cuda as cuda_schedules
 from .te import llvm as llvm_schedules
+from .te import schedules
 from .te.llvm import parallel_loops
 
 KINDS = ("llvm", "cuda")
@@ -47,6 +51,10 @@ class Backend:
     def loops(self, func: PrimFunc) -> PrimFunc:
         """Give one TE compute a plain schedule, and lower its blocks."""
         return self.fallback(func) if isinstance(self.device, Gpu) else parallel_loops(func)
+
+    def te_schedule(self, arguments: Sequence[te.Tensor]) -> Primitives:
+        """Schedule the TE computes between some inputs and outputs, whatever their shapes."""
+        return schedules.schedule(arguments, self.device)
 
     def block(self, dtype: str) -> int:
         """How many channels the blocked layout keeps side by side."""

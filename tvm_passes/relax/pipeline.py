@@ -24,6 +24,7 @@ from .canonical.channels_first import channels_first
 from .canonical.float16 import widen_float16
 from .canonical.spellings import canonicalize, fold_constants
 from .claim.batches import slice_batches
+from .claim.symbolic import claim_symbolic
 from .claim.write import claim
 from .graph import functions
 from .lower.concat_views import share_memory
@@ -55,6 +56,7 @@ def _phases(target: Target, log: list[KernelCall], may_share: bool) -> Phases:
         "claim": [
             *([slice_batches(cpu)] if cpu else []),
             claim(backend, log),
+            claim_symbolic(),
             tvms.InlinePrivateFunctions(),
             tvms.CanonicalizeBindings(),
         ],
@@ -115,8 +117,7 @@ class Pipeline:
             )
         module = fold_constants()(module)
         module, report = rewrite_batch_norms(module, self._options)
-        self.shape_warnings = _symbolic_shapes(module)
-        self.report = joined(report, Report(warnings=self.shape_warnings))
+        self.report, self.shape_warnings = report, ()
         has_branches = any(contains(f, relax.If) for f in module.functions.values())
         may_share = not any(contains(f, Call, _aliases) for f in module.functions.values())
         self._after_phase("import", module)
@@ -127,6 +128,9 @@ class Pipeline:
         with target:
             for name, passes in phases.items():
                 self._after_phase(name, module := tvm.transform.Sequential(passes)(module))
+                if name == "claim":
+                    self.shape_warnings = _symbolic_shapes(module)
+                    self.report = joined(report, Report(warnings=self.shape_warnings))
         return module
 
 
@@ -137,6 +141,7 @@ def _aliases(call: relax.Expr) -> bool:
 
 
 def _symbolic_shapes(module: tvm.IRModule) -> tuple[str, ...]:
+    """A warning about the layers that have been given neither a kernel nor a TE schedule."""
     heavy = (*CONVS, *TRANSPOSED_CONVS, *MAX_POOLS, *AVERAGE_POOLS, "matmul", "instance_norm")
     names = [
         str(var.name)

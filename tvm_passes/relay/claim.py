@@ -27,6 +27,7 @@ from .graph import (
 )
 from .lift import POOLS
 from .read import CLAIMED_NORM, Reader, layout_of, stored_shape
+from .symbolic import is_claimed
 
 
 def claim_norms(module: tvm.IRModule, backend: Backend) -> tvm.IRModule:
@@ -108,7 +109,7 @@ def left_to_tvm(module: tvm.IRModule, backend: Backend | None) -> tuple[str, ...
         for _, graph in functions(module)
         for call in graph.inputs
         if operator(call) in (*POOLS, "instance_norm")
-        and (backend is None or None in (sizes(call.checked_type) or ()))
+        and (backend is None or (None in (sizes(call.checked_type) or ()) and not is_claimed(call)))
     ]
     cause = (
         "their shapes are symbolic" if backend else "the build has not just one llvm or cuda target"

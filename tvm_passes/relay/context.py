@@ -18,6 +18,7 @@ from ..kernels import backends
 from ..kernels.backends import Backend
 from .batch_norm import rewrite_batch_norms
 from .claim import claim_all, claim_norms, left_to_tvm
+from .symbolic import claim_symbolic
 
 _DROPS_NAMES = "ToBasicBlockNormalForm"
 """It drops the spans that name the layers, so we fold before it. It is skipped at opt_level 0."""
@@ -56,7 +57,9 @@ class Instrument(tvm.ir.instrument.PassInstrument):
             module, report = rewrite_batch_norms(module, self._options)
             self.report = joined(report, Report(warnings=left_to_tvm(module, backend)))
         self._is_folded = name == _DROPS_NAMES
-        return claim_norms(module, backend) if backend and name == _DECOMPOSES else module
+        if backend and name == _DECOMPOSES:
+            return claim_norms(claim_symbolic(module, backend), backend)
+        return module
 
     def run_after_pass(self, result: tvm.IRModule, info: Any) -> None:
         """A pass returns a new module. The one that it was given may be the caller's own."""

@@ -7,8 +7,7 @@ from typing import Any
 import numpy as np
 
 from ...errors import Error
-from ...sizes import ceil_div
-from .array import Shape
+from .array import Index, Shape
 from .window import Window
 
 
@@ -43,22 +42,31 @@ class Attributes:
         small, large = [n // 2 for n in totals], [n - n // 2 for n in totals]
         return (*small, *large) if self.auto_pad == "SAME_UPPER" else (*large, *small)
 
-    def window(self, spatial: Shape, kernel: Shape) -> Window:
+    def window(
+        self,
+        spatial: Shape,
+        kernel: Shape,
+        smaller: Callable[[Index, Index], Index] = min,
+        larger: Callable[[Index, Index], Index] = max,
+    ) -> Window:
+        """Sizes may be expressions, given the functions that choose between two of those."""
         rank = len(kernel)
         strides, dilations = (self.sizes(name, rank, 1) for name in ("strides", "dilations"))
         spans = [(k - 1) * d + 1 for k, d in zip(kernel, dilations, strict=True)]
         axes, totals = list(zip(spatial, strides, spans, strict=True)), None
         if self.auto_pad.startswith("SAME"):
-            totals = [max((ceil_div(n, s) - 1) * s + span - n, 0) for n, s, span in axes]
+            totals = [larger(span - 1 - (n - 1) % s, 0) for n, s, span in axes]
         pads, output = self.pads(totals, rank), []
         for axis, (n, stride, span) in enumerate(axes):
             slack = n + pads[axis] + pads[rank + axis] - span
-            if self.get("ceil_mode"):
+            if totals is not None:
+                output.append((n + stride - 1) // stride)
+            elif self.get("ceil_mode"):
                 # A window may reach past the pads, but may not start in the pad at the end.
-                output.append(min(ceil_div(slack, stride) + 1, ceil_div(n + pads[axis], stride)))
+                output.append(smaller(slack + stride - 1, n + pads[axis] - 1) // stride + 1)
             else:
                 output.append(slack // stride + 1)
-            if output[-1] < 1:
+            if isinstance(output[-1], int) and output[-1] < 1:
                 elements = f"{span + slack} elements, pads included"
                 raise Error(f"{self.subject} has a window of {span} for {elements}")
         return Window(kernel, strides, dilations, pads[:rank], pads[rank:], tuple(output))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,9 +22,26 @@ class Call:
     """The kernel's arguments are the inputs and then the outputs, in shapes of the same size."""
 
     spec: Any
-    """None for a TE compute that no kernel stands for."""
+    """None for a TE compute that no kernel stands for, and for symbolic shapes."""
     inputs: tuple[te.Tensor, ...]
     outputs: tuple[te.Tensor, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Computes:
+    """A graph of TE computes that is to be scheduled as it is. It stands where a spec would."""
+
+    name: str
+    inputs: tuple[te.Tensor, ...]
+    outputs: tuple[te.Tensor, ...]
+
+    @property
+    def arguments(self) -> list[te.Tensor]:
+        return [*self.inputs, *self.outputs]
+
+    def __repr__(self) -> str:
+        """All that is computed, since the registry makes its keys of this."""
+        return str(prim_func(self.arguments).script())
 
 
 _CALLS: dict[Any, Call] = {}
@@ -46,10 +63,7 @@ def _calls(tensors: Sequence[te.Tensor]) -> list[Call]:
 
     def visit(tensor: te.Tensor) -> None:
         op = tensor.op
-        if isinstance(op, te.PlaceholderOp):
-            if tensor not in tensors:
-                raise Error(f"the input {tensor.name!r} is not among the tensors to schedule")
-        elif op not in done:
+        if not isinstance(op, te.PlaceholderOp) and op not in done:
             outputs = tuple(op.output(i) for i in range(op.num_outputs))
             call = _CALLS.get(op) or Call(None, tuple(op.input_tensors), outputs)
             for source in call.inputs:
@@ -59,6 +73,31 @@ def _calls(tensors: Sequence[te.Tensor]) -> list[Call]:
     for tensor in tensors:
         visit(tensor)
     return list(dict.fromkeys(done.values()))
+
+
+def all_tensors(tensors: Sequence[te.Tensor]) -> list[te.Tensor]:
+    """`tensors`, and those that pass between the calls that compute them."""
+    return list(dict.fromkeys([*tensors, *(y for call in _calls(tensors) for y in call.outputs)]))
+
+
+def placeholders(tensors: Sequence[te.Tensor]) -> list[te.Tensor]:
+    """Those that `tensors` depend on, depth first, in the order of each call's arguments."""
+    found: dict[te.Tensor, None] = {}
+    work = list(reversed(tensors))
+    while work:
+        if (x := work.pop()) not in found:
+            found[x] = None
+            work += list(_CALLS[x.op].inputs if x.op in _CALLS else x.op.input_tensors)[::-1]
+    return [x for x in found if isinstance(x.op, te.PlaceholderOp)]
+
+
+def check_inputs(tensors: Sequence[te.Tensor]) -> None:
+    if missing := [x for x in placeholders(tensors) if x not in tensors]:
+        raise Error(f"the input {missing[0].name!r} is not among the tensors to schedule")
+
+
+def are_fixed(tensors: Sequence[te.Tensor]) -> bool:
+    return all(isinstance(n, tir.IntImm) for x in tensors for n in x.shape)
 
 
 def _inlined(func: PrimFunc, buffers: Sequence[tir.Buffer]) -> tir.Stmt:
@@ -92,21 +131,11 @@ def _function(buffers: Sequence[tir.Buffer], body: tir.Stmt) -> PrimFunc:
 def _stage(call: Call) -> PrimFunc:
     """A TE compute by itself. TVM makes a function only of all that it depends on."""
     tensors = [*call.inputs, *call.outputs]
-    func = prim_func([*tensors, *(x for x in _sources(call.inputs) if x not in tensors)])
+    func = prim_func([*tensors, *(x for x in placeholders(call.inputs) if x not in tensors)])
     buffers, body = arguments(func)[: len(tensors)], unrooted(func.body)
     nests = body.seq if isinstance(body, tir.SeqStmt) else [body]
     (own,) = (n for n in nests if contains(n, tir.BufferStore, lambda s: s.buffer == buffers[-1]))
     return tir.PrimFunc(buffers, rooted(own))
-
-
-def _sources(tensors: Sequence[te.Tensor]) -> Iterator[te.Tensor]:
-    seen, work = set(), list(tensors)
-    while work:
-        if (tensor := work.pop()) not in seen:
-            seen.add(tensor)
-            work.extend(tensor.op.input_tensors)
-            if isinstance(tensor.op, te.PlaceholderOp):
-                yield tensor
 
 
 def function(
@@ -115,17 +144,13 @@ def function(
     schedule: Callable[[PrimFunc], PrimFunc],
 ) -> PrimFunc:
     """`kernel` gives the function for a spec, and `schedule` lowers that of any other compute."""
-    calls = _calls(tensors)
-    every = dict.fromkeys([*tensors, *(output for call in calls for output in call.outputs)])
-    if not all(isinstance(n, tir.IntImm) for tensor in every for n in tensor.shape):
-        raise Error("kernels are built for fixed shapes, and a tensor has a symbolic one")
     buffers = {}
-    for x in every:
+    for x in all_tensors(tensors):
         shape = [int(n) for n in x.shape]
         shape = shape if x in tensors else [math.prod(shape)]
         buffers[x] = buffer(list(map(index, shape)), str(x.dtype), x.name)
     bodies = []
-    for call in calls:
+    for call in _calls(tensors):
         func = kernel(call.spec) if call.spec else schedule(_stage(call))
         bodies.append(_inlined(func, [buffers[x] for x in (*call.inputs, *call.outputs)]))
     body = allocating(list(buffers.values())[len(tensors) :], tir.stmt_seq(*bodies))

@@ -1,117 +1,94 @@
-"""Each pool and norm as a plain TE compute on plain tensors, right under any schedule or none.
+"""Global pools, norms and scale+shift as TE computes, right under any schedule or none.
 
-Sums are in float64, since a schedule that we do not choose may add terms one after another.
+Sizes may be symbolic. Sums are in float64, since a schedule that we do not choose may add terms
+one after another.
 """
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
+import numpy as np
 from tvm import te
 
-from ..._tvm import Expr, index, tir
-from ..specs import Axis, widened
-from ..tir import functions as fn
-from ..tir.functions import rounded
-from ..tir.indexing import divisor, nearest_input, ravel, unravel
+from ..._tvm import Expr, dtype_of, tir
+from ..specs import widened
+from ..tir.floats import difference
+from ..tir.functions import like, rounded
+from .elements import Role, Run, as_float, compute, is_number, reduce_axes, sizes
 
 _WIDE = "float64"
+_LANES = 16
+"""Running sums of a plane: enough to hide the latency of an add, and few to add up at the end."""
 
 
 def _wide(value: Expr) -> Expr:
     return rounded(value, _WIDE)
 
 
-def _compute(name: str, shape: Sequence[Expr], value: Callable[..., Expr]) -> te.Tensor:
-    return te.compute(list(shape), lambda *i: value(*i), name=name)
-
-
-def reduce_axes(*extents: int) -> list[Expr]:
-    return [te.reduce_axis((index(0), index(n)), f"k{i}") for i, n in enumerate(extents)]
-
-
-def _reducer(kind: str, x: te.Tensor) -> tuple[Any, Callable[[Expr], Expr], Expr]:
-    """How to reduce `x`, what to reduce for an element, and what for one that is missing."""
-    dtype = widened(str(x.dtype)) if kind == "max" else _WIDE
-    combine, identity = fn.reduction(kind, dtype)
-    reducer = tir.comm_reducer(lambda a, b: combine(a, b), lambda _: tir.const(identity, dtype))
-    return reducer, lambda element: rounded(element, dtype), tir.const(identity, dtype)
-
-
-def _spatial_axes(x: te.Tensor) -> list[Expr]:
-    return [te.reduce_axis((0, n), f"k{i}") for i, n in enumerate(list(x.shape)[2:])]
-
-
 def _elements(x: te.Tensor) -> Expr:
-    return math.prod((n.astype(_WIDE) for n in list(x.shape)[2:]), start=tir.const(1, _WIDE))
+    return as_float(math.prod(sizes(x)[2:]), _WIDE)
 
 
-def _per_plane(name: str, x: te.Tensor, term: Callable[..., Expr]) -> te.Tensor:
-    k = _spatial_axes(x)
-    return _compute(name, list(x.shape)[:2], lambda n, c: te.sum(term(n, c, *k), axis=k))
+def _per_plane(
+    name: str, inputs: Sequence[te.Tensor], term: Callable[..., Expr], kind: str = "average"
+) -> te.Tensor:
+    """The sum over each plane of `term(n, c, *elements)`, or the maximum if those are integers.
+
+    A plane is read as one row, in whole vectors, so that no loop has a ragged edge at any size.
+    """
+    images, channels, *plane = sizes(inputs[0])
+    size, runs = math.prod(plane), [Run(x, _LANES, _LANES) for x in inputs]
+    vector, lane = axes = reduce_axes((size + _LANES - 1) // _LANES, like(_LANES, size))
+
+    def reduced(n: Expr, c: Expr) -> Expr:
+        start, left = (n * channels + c) * size + vector * _LANES, size - vector * _LANES
+        whole = term(n, c, *(x.inside(start, lane.var) for x in runs))
+        last = term(n, c, *(x.group(start, lambda read: read(start, lane.var)) for x in runs))
+        identity = tir.min_value(dtype_of(whole)) if kind == "max" else like(0, whole)
+        last = tir.Select(as_float(lane.var, "float32") < as_float(left, "float32"), last, identity)
+        reducer = te.max if kind == "max" else te.sum
+        return reducer(tir.if_then_else(left >= _LANES, whole, last), axis=axes)
+
+    return compute(name, [images, channels], reduced, Role.REDUCTION)
+
+
+def _flipped(bits: Expr) -> Expr:
+    """Turns the bits of floats into integers in the same order, and back."""
+    limits = np.iinfo(dtype_of(bits))
+    return bits ^ ((bits >> like(limits.bits - 1, bits)) & like(limits.max, bits))
+
+
+def _plane_maxima(x: te.Tensor) -> Callable[[Expr, Expr], Expr]:
+    """Floats are compared as integers, with NaN the largest. TVM's maximum of floats drops a NaN
+    and starts above `-inf`, and its `rfactor` knows no reducer but its own."""
+    if not (dtype := widened(str(x.dtype))).startswith("float"):
+        return _per_plane("largest", [x], lambda n, c, value: value, "max")
+    bits = dtype.replace("float", "int")
+
+    def ordered(n: Expr, c: Expr, value: Expr) -> Expr:
+        value = value.astype(dtype)
+        number = _flipped(tir.reinterpret(bits, value))
+        return tir.Select(is_number(value), number, tir.max_value(bits))
+
+    largest = _per_plane("largest", [x], ordered, "max")
+    return lambda n, c: tir.reinterpret(dtype, _flipped(largest(n, c)))
+
+
+def _plane_means(x: te.Tensor) -> Callable[[Expr, Expr], Expr]:
+    total = _per_plane("total", [x], lambda n, c, value: _wide(value))
+    return lambda n, c: total(n, c) / _elements(x)
 
 
 def global_pool(x: te.Tensor, kind: str, keepdims: bool) -> te.Tensor:
-    (reducer, term, _), k, shape = _reducer(kind, x), _spatial_axes(x), list(x.shape)[:2]
-    total = _compute("total", shape, lambda n, c: reducer(term(x(n, c, *k)), k))
+    value = _plane_maxima(x) if kind == "max" else _plane_means(x)
+    shape = sizes(x)[:2] + [1] * (x.ndim - 2) * keepdims
 
     def result(n: Expr, c: Expr, *_: Expr) -> Expr:
-        return rounded(total(n, c) if kind == "max" else total(n, c) / _elements(x), str(x.dtype))
+        return rounded(value(n, c), str(x.dtype))
 
-    return _compute(f"global_{kind}_pool", shape + [1] * len(k) * keepdims, result)
-
-
-def _window(
-    axes: Sequence[Axis], position: Sequence[Expr], taps: Sequence[Expr]
-) -> tuple[list[Expr], Expr]:
-    """An element that exists, and whether the taps read it and not padding."""
-    each = list(zip(axes, position, taps, strict=True))
-    conditions = [condition for axis, i, k in each for condition in axis.conditions(i, k)]
-    return [nearest_input(axis, i, k) for axis, i, k in each], tir.all(tir.const(True), *conditions)
-
-
-def _pooled_shape(x: te.Tensor, axes: Sequence[Axis]) -> list[Expr]:
-    return [index(int(n)) for n in (*list(x.shape)[:2], *(axis.output for axis in axes))]
-
-
-def pool(x: te.Tensor, kind: str, axes: Sequence[Axis], count_pads: bool) -> te.Tensor:
-    (reducer, term, missing), taps = _reducer(kind, x), reduce_axes(*(a.taps for a in axes))
-
-    def reduce(n: Expr, c: Expr, *position: Expr) -> Expr:
-        element, is_inside = _window(axes, position, taps)
-        return reducer(tir.Select(is_inside, term(x(n, c, *element)), missing), taps)
-
-    def result(*at: Expr) -> Expr:
-        count = math.prod(divisor(a, i, count_pads) for a, i in zip(axes, at[2:], strict=True))
-        return rounded(total(*at) if kind == "max" else total(*at) / _wide(count), str(x.dtype))
-
-    total = _compute("total", _pooled_shape(x, axes), reduce)
-    return _compute(f"{kind}_pool", _pooled_shape(x, axes), result)
-
-
-def pool_indices(x: te.Tensor, y: te.Tensor, axes: Sequence[Axis], transposed: bool) -> te.Tensor:
-    """ONNX's `Indices`: the first element of each window that holds its maximum, `y`."""
-    taps, sizes = reduce_axes(*(axis.taps for axis in axes)), [axis.size for axis in axes]
-    shape, dtype = _pooled_shape(x, axes), widened(str(x.dtype))
-
-    def first(n: Expr, c: Expr, *position: Expr) -> Expr:
-        element, is_inside = _window(axes, position, taps)
-        value = x(n, c, *element).astype(dtype)
-        is_hit = value.equal(y(n, c, *position).astype(dtype))
-        is_hit = tir.any(is_hit, tir.isnan(value)) if dtype.startswith("float") else is_hit
-        last = index(math.prod(sizes) - 1)
-        place = tir.Select(tir.all(is_inside, is_hit), ravel(element, sizes), last)
-        return te.min(place, axis=taps)
-
-    def result(n: Expr, c: Expr, *position: Expr) -> Expr:
-        within = found(n, c, *position)
-        within = ravel(unravel(within, sizes)[::-1], sizes[::-1]) if transposed else within
-        return (n * shape[1] + c) * math.prod(sizes) + within
-
-    found = _compute("first", shape, first)
-    return _compute("indices", shape, result)
+    return compute(f"global_{kind}_pool", shape, result, Role.RESULT)
 
 
 def scale_shift(x: te.Tensor, scale: te.Tensor, shift: te.Tensor, axis: int) -> te.Tensor:
@@ -121,63 +98,119 @@ def scale_shift(x: te.Tensor, scale: te.Tensor, shift: te.Tensor, axis: int) -> 
         a, b, c = (rounded(value, dtype) for value in (x(*at), scale(at[axis]), shift(at[axis])))
         return rounded(a * b + c, str(x.dtype))
 
-    return _compute("scale_shift", x.shape, result)
+    return compute("scale_shift", sizes(x), result, Role.RESULT)
+
+
+def _written(
+    name: str,
+    x: te.Tensor,
+    coefficients: Sequence[Callable[[Expr, Expr], Expr]],
+    value: Callable[..., Expr],
+) -> te.Tensor:
+    """`value(at, *coefficients)`. Those are worked out once for each plane, and then rounded."""
+    dtype, count = widened(str(x.dtype)), len(coefficients)
+
+    def coefficient(n: Expr, c: Expr, which: Expr) -> Expr:
+        chosen = coefficients[0](n, c)
+        for k in range(1, count):
+            chosen = tir.if_then_else(which.equal(k), coefficients[k](n, c), chosen)
+        return chosen.astype(dtype)
+
+    def result(*at: Expr) -> Expr:
+        return value(at, *(table(*at[:2], k) for k in range(count))).astype(str(x.dtype))
+
+    table = compute("coefficients", [*sizes(x)[:2], count], coefficient, Role.PLANE)
+    return compute(name, sizes(x), result, Role.RESULT)
 
 
 def instance_norm(
-    x: te.Tensor, scale: te.Tensor, bias: te.Tensor, epsilon: float, stats_dtype: str
+    x: te.Tensor, scale: te.Tensor | None, bias: te.Tensor | None, epsilon: float, stats_dtype: str
 ) -> tuple[te.Tensor, te.Tensor, te.Tensor]:
     """The result, and the mean and the inverse standard deviation, each `[N*C]`."""
-    (images, channels, *_), elements = list(x.shape), _elements(x)
-    total = _per_plane("total", x, lambda *at: _wide(x(*at)))
+    (images, channels, *_), dtype = sizes(x), widened(str(x.dtype))
+    mean = compute("wide_mean", [images, channels], _plane_means(x), Role.PLANE)
 
-    def offset(*at: Expr) -> Expr:
-        return _wide(x(*at)) - total(*at[:2]) / elements
+    def offset(n: Expr, c: Expr, value: Expr) -> Expr:
+        return _wide(value) - mean(n, c)
 
-    squares = _per_plane("squares", x, lambda *at: offset(*at) * offset(*at))
-    one, tiny = tir.const(1, _WIDE), tir.const(epsilon, _WIDE)
-    inv_std = _compute(
-        "wide_inv_std", squares.shape, lambda *at: one / tir.sqrt(squares(*at) / elements + tiny)
-    )
+    squares = _per_plane("squares", [x], lambda *term: offset(*term) * offset(*term))
+    # A sum of float64 has no digits to spare, so its error is measured and put right.
+    errors = _per_plane("errors", [x], offset) if dtype == _WIDE else None
 
-    def result(*at: Expr) -> Expr:
-        value = offset(*at) * inv_std(*at[:2]) * _wide(scale(at[1])) + _wide(bias(at[1]))
-        return rounded(value, str(x.dtype))
+    def error(n: Expr, c: Expr) -> Expr:
+        """What the mean lacks, once it is rounded to `dtype`."""
+        if errors is not None:
+            return errors(n, c) / _elements(x)
+        return difference(mean(n, c), _wide(mean(n, c).astype(dtype)))
+
+    def inv_std(n: Expr, c: Expr) -> Expr:
+        variance = squares(n, c) / _elements(x)
+        return like(1, variance) / tir.sqrt(variance + like(epsilon, variance))
+
+    def gain(n: Expr, c: Expr) -> Expr:
+        return inv_std(n, c) if scale is None else inv_std(n, c) * _wide(scale(c))
+
+    def shift(n: Expr, c: Expr) -> Expr:
+        return (0.0 if bias is None else _wide(bias(c))) - error(n, c) * gain(n, c)
+
+    def result(at: Sequence[Expr], mean: Expr, gain: Expr, shift: Expr) -> Expr:
+        return (x(*at).astype(dtype) - mean) * gain + shift
 
     def statistic(name: str, value: Callable[[Expr, Expr], Expr]) -> te.Tensor:
         size = [images * channels]
-        return _compute(
+        return compute(
             name, size, lambda i: rounded(value(i // channels, i % channels), stats_dtype)
         )
 
-    mean = statistic("mean", lambda n, c: total(n, c) / elements)
-    return _compute("instance_norm", x.shape, result), mean, statistic("inv_std", inv_std)
+    y = _written("instance_norm", x, [mean, gain, shift], result)
+    return y, statistic("mean", mean), statistic("inv_std", inv_std)
 
 
 def instance_norm_grad(
     x: te.Tensor, scale: te.Tensor, dy: te.Tensor, mean: te.Tensor, inv_std: te.Tensor
 ) -> tuple[te.Tensor, te.Tensor, te.Tensor]:
-    """The mean that is given was rounded, so it is corrected first."""
-    (images, channels, *_), elements = list(x.shape), _elements(x)
+    """With `z = (x - mean) * inv_std`: `dx = scale * inv_std * (dy - E[dy] - z * E[dy * z])`.
 
-    def offset(n: Expr, c: Expr, *position: Expr) -> Expr:
-        return _wide(x(n, c, *position)) - _wide(mean(n * channels + c))
+    The mean that is given was rounded, so the sum of `x - mean` is taken too, to correct it.
+    """
+    (images, channels, *_), dtype = sizes(x), widened(str(x.dtype))
 
-    def normalized(*at: Expr) -> Expr:
-        return (offset(*at) - error(*at[:2]) / elements) * _wide(inv_std(at[0] * channels + at[1]))
+    def centre(n: Expr, c: Expr) -> Expr:
+        return _wide(mean(n * channels + c).astype(dtype))
 
-    error = _per_plane("error", x, offset)
-    level = _per_plane("level", x, lambda *at: _wide(dy(*at)))
-    slope = _per_plane("slope", x, lambda *at: _wide(dy(*at)) * normalized(*at))
+    def inverse(n: Expr, c: Expr) -> Expr:
+        return _wide(inv_std(n * channels + c))
 
-    def dx(*at: Expr) -> Expr:
-        n, c = at[:2]
-        value = _wide(dy(*at)) - (level(n, c) + normalized(*at) * slope(n, c)) / elements
-        return rounded(value * _wide(scale(c)) * _wide(inv_std(n * channels + c)), str(x.dtype))
+    def offset(n: Expr, c: Expr, value: Expr) -> Expr:
+        return _wide(value) - centre(n, c)
 
-    def over_images(name: str, sums: te.Tensor) -> te.Tensor:
-        n = te.reduce_axis((0, images), "n")
-        total = _compute(f"wide_{name}", [channels], lambda c: te.sum(sums(n, c), axis=n))
-        return _compute(name, [channels], lambda c: rounded(total(c), str(scale.dtype)))
+    offsets = _per_plane("offsets", [x], offset)
+    total = _per_plane("total", [dy], lambda n, c, value: _wide(value))
+    products = _per_plane("products", [x, dy], lambda n, c, a, b: offset(n, c, a) * _wide(b))
 
-    return _compute("dx", x.shape, dx), over_images("dscale", slope), over_images("dbias", level)
+    def error(n: Expr, c: Expr) -> Expr:
+        return offsets(n, c) / _elements(x)
+
+    def projection(n: Expr, c: Expr) -> Expr:
+        """The sum of `dy * z`."""
+        return (products(n, c) - error(n, c) * total(n, c)) * inverse(n, c)
+
+    def slope(n: Expr, c: Expr) -> Expr:
+        return projection(n, c) * inverse(n, c) / _elements(x)
+
+    def level(n: Expr, c: Expr) -> Expr:
+        return total(n, c) / _elements(x) - error(n, c) * slope(n, c)
+
+    def gain(n: Expr, c: Expr) -> Expr:
+        return _wide(scale(c)) * inverse(n, c)
+
+    def result(at: Sequence[Expr], centre: Expr, level: Expr, slope: Expr, gain: Expr) -> Expr:
+        return (dy(*at).astype(dtype) - level - (x(*at).astype(dtype) - centre) * slope) * gain
+
+    def over_images(name: str, term: Callable[[Expr, Expr], Expr]) -> te.Tensor:
+        (n,) = reduce_axes(images)
+        wide = compute(f"wide_{name}", [channels], lambda c: te.sum(term(n, c), axis=n))
+        return compute(name, [channels], lambda c: rounded(wide(c), str(scale.dtype)))
+
+    dx = _written("dx", x, [centre, level, slope, gain], result)
+    return dx, over_images("dscale", projection), over_images("dbias", total)

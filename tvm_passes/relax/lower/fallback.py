@@ -20,7 +20,8 @@ from ..constants import to_relax
 from ..graph import Graph, module_pass, own_functions, rule_pass, tidied, with_defaults
 
 KERNEL = "tvm_passes.kernel"
-"""An attribute of a plain function: the key of the spec of a kernel that computes the same."""
+"""An attribute of a plain function: the key of the spec of a kernel that computes the same or,
+for symbolic shapes, of the TE computes that it was made from."""
 _BINARY = (
     *("add", "subtract", "multiply", "divide", "maximum", "minimum", "power"),
     *("equal", "not_equal", "less", "less_equal", "greater", "greater_equal"),
@@ -95,7 +96,9 @@ def schedule_rest(backend: Backend) -> tvm.transform.Pass:
     def transform(func: tvm.tirx.PrimFunc, *_: object) -> tvm.tirx.PrimFunc:
         if (what := func.attrs.get(CPU_ONLY)) and isinstance(backend.device, Gpu):
             raise Error(f"{what} runs only on a CPU")
-        if spec := registry.spec_of(func.attrs.get(KERNEL)):
+        if isinstance(spec := registry.spec_of(func.attrs.get(KERNEL)), calls.Computes):
+            return backend.te_schedule(spec.arguments).function().without_attr("global_symbol")
+        if spec:
             return calls.in_place_of(func, backend.kernel(spec).func)
         return func if func.attrs.get("tirx.is_scheduled") else backend.fallback(_anonymous(func))
 

@@ -12,7 +12,7 @@ import numpy as np
 from tvm import relax, te
 
 from ...._tvm import Expr, index
-from ....kernels.te.definitions import reduce_axes
+from ....kernels.te.elements import reduce_axes
 from ....relax.values import dtype, shape
 from ...node import Dim, Node, broadcast, const, dims_of, is_same
 from ...spec import GEMM_OF_ANY_RANK

@@ -14,7 +14,8 @@ from ....fold.affine import along
 from ....kernels.specs import Window
 from ....kernels.specs.attributes import Attributes
 from ....kernels.specs.pool import sliding_axes
-from ....kernels.te.definitions import pool_indices, reduce_axes
+from ....kernels.te.elements import reduce_axes
+from ....kernels.te.windows import pool_indices
 from ....kernels.tir.indexing import clamped, ravel
 from ....relax.op_names import AVERAGE_POOLS, CONVS, MAX_POOLS, TRANSPOSED_CONVS
 from ...node import Node, Value

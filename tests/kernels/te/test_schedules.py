@@ -1,0 +1,1 @@
+from tests.cases.schedules import *  # noqa: F403
