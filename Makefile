@@ -6,7 +6,7 @@ TORCH ?= torch==2.13.0
 PYTEST := pytest -q -n 2 --dist worksteal
 
 .PHONY: demo test test-tools test-relax test-cuda test-relay lint wheel-check
-.PHONY: bench bench-scaling bench-kernels bench-folding bench-relay bench-bundle gpu
+.PHONY: bench bench-scaling bench-kernels bench-symbolic bench-folding bench-relay bench-bundle gpu
 
 demo: .venv/installed
 	$(BIN)/tvm-passes demo
@@ -41,6 +41,10 @@ bench-scaling: .venv/installed
 
 bench-kernels: .venv/installed-peers .venv/installed-dev
 	$(BIN)/python benchmarks/kernels.py $(ARGS)
+
+bench-symbolic: .venv/installed .venv-relay/installed
+	$(BIN)/python benchmarks/symbolic.py $(ARGS)
+	$(RELAY)/python benchmarks/symbolic.py $(ARGS)
 
 bench-folding: .venv/installed
 	$(BIN)/python benchmarks/folding.py

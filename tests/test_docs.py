@@ -11,6 +11,7 @@ import pytest
 
 from tests import reference
 from tests.deploy.support import bundle_of
+from tests.reference import windows
 from tests.support import assert_close, examples
 from tvm_passes.compare.net import Net
 from tvm_passes.deploy import toolchain
@@ -38,9 +39,12 @@ def test_python_examples(tmp_path, monkeypatch):
 
 
 def test_the_examples_of_kernels_alone():
-    kernel, training = examples("python", "docs/ops.md")
+    kernel, symbolic, _, training = examples("python", "docs/ops.md")
     exec(kernel, names := {})
     assert_close(names["means"].numpy(), names["image"].astype(np.float64).mean((2, 3)))
+    exec(symbolic, names := {})
+    want = windows.average_pool(names["image"].astype(np.float64), [3, 3], pads=[1] * 4)
+    assert_close(names["result"].numpy(), np.maximum(want, 0))
     exec(training, names := {})
     assert_close(names["dbias"].numpy(), np.full(8, 2.0 * 16 * 16))
 

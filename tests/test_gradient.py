@@ -15,6 +15,10 @@ from tvm_passes.kernels.backends import Backend
 op = relax.op
 
 
+def spy(name):
+    return mock.patch.object(Backend, name, autospec=True, side_effect=getattr(Backend, name))
+
+
 def differentiated(module, pipeline="tvm_passes"):
     module = relax.transform.Gradient("main")(module)
     executable = tvm.compile(module, HOST, relax_pipeline=pipeline)
@@ -35,6 +39,7 @@ def differentiated(module, pipeline="tvm_passes"):
         (3, True, "tvm_passes", 2),
         (1, False, "tvm_passes", 2),
         (1, True, "default", None),
+        (1, True, "tvm_passes", None),
     ],
 )
 def test_against_finite_differences(axis, affine, pipeline, batch):
@@ -52,10 +57,11 @@ def test_against_finite_differences(axis, affine, pipeline, batch):
         return (y * np.moveaxis(dy, axis, 1)).sum()
 
     module = function_of(loss, x=ty, scale=scale, bias=bias, dy=ty)
-    with mock.patch.object(Backend, "kernel", autospec=True, side_effect=Backend.kernel) as kernel:
+    with spy("kernel") as kernel, spy("te_schedule") as schedule:
         _, got = differentiated(module, pipeline)(x, scale, bias, dy)
     specs = {type(call.args[1]).__name__ for call in kernel.call_args_list}
-    assert ("InstanceNormGrad" in specs) == (pipeline == "tvm_passes")
+    assert ("InstanceNormGrad" in specs) == (pipeline == "tvm_passes" and batch is not None)
+    assert schedule.called == (pipeline == "tvm_passes" and batch is None)
     assert_close(got[0], differences(lambda x: reference(x, scale, bias), x))
     assert_close(got[1], differences(lambda scale: reference(x, scale, bias), scale))
     assert_close(got[2], differences(lambda bias: reference(x, scale, bias), bias))

@@ -135,7 +135,9 @@ def test_global_pools_at_any_size(rank, dtype):
 def test_norms_of_easy_and_hard_planes(dtype, hard):
     """A hard plane has a mean, a deviation, and what is added to its first element."""
     x = symbolic(2, dtype=dtype)
-    check = built([x, *(given := vectors(x))], [ops.instance_norm(x, *given)])
+    check = built(
+        [x, *(given := vectors(x))], [ops.instance_norm(x, *given, float(np.float32(1e-5)))]
+    )
     arrays = [normal(2, 3, *plane, mean=5) for plane in PLANES[2]]
     for mean, deviation, outlier in hard:
         arrays.append(normal(1, 3, 160, 161) * deviation + mean)

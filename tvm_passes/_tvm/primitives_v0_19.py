@@ -37,6 +37,7 @@ class Primitives:
             outputs.append(te.extern((1,), [], lambda *_: tir.Evaluate(0), dtype="int32").op)
         self.schedule = te.create_schedule(outputs)
         self._threads: dict[Any, Any] = {}
+        self._attached: dict[Any, list[Any]] = {}
 
     def function(self) -> PrimFunc:
         with tvm.transform.PassContext():
@@ -49,10 +50,20 @@ class Primitives:
         return list(stage.op.axis), list(stage.op.reduce_axis)
 
     def split(self, stage: Any, loop: Any, factor: int) -> Sequence[Any]:
-        return stage.split(loop, tir.const(factor, loop.var.dtype))
+        outer, inner = stage.split(loop, tir.const(factor, loop.var.dtype))
+        self._move_attached(stage, loop, inner)
+        return outer, inner
 
     def fuse(self, stage: Any, *loops: Any) -> Any:
-        return stage.fuse(*loops)
+        fused = stage.fuse(*loops)
+        if loops:
+            self._move_attached(stage, loops[-1], fused)
+        return fused
+
+    def _move_attached(self, consumer: Any, old: Any, new: Any) -> None:
+        """What is computed at a loop stays inside it when it is split or fused, as in TensorIR."""
+        for stage in self._attached.pop(old, []):
+            self.compute_at(stage, consumer, new)
 
     def reorder(self, stage: Any, *loops: Any) -> None:
         stage.reorder(*loops)
@@ -70,14 +81,21 @@ class Primitives:
         self._threads[loop] = te.thread_axis(thread)
         stage.bind(loop, self._threads[loop])
 
+    def can_peel(self, loop: Any, is_fixed: bool) -> bool:
+        return not is_fixed or loop.var.dtype == "int32"
+
     def peel(self, stage: Any, loop: Any) -> None:
-        """TVM does that to each loop of symbolic extent."""
+        stage.pragma(loop, "loop_partition_hint", 1)
 
     def inline(self, stage: Any) -> None:
         stage.compute_inline()
 
     def compute_at(self, stage: Any, consumer: Any, loop: Any) -> None:
         stage.compute_at(consumer, loop)
+        self._attached.setdefault(loop, []).append(stage)
+
+    def keep_in_registers(self, stage: Any) -> None:
+        stage.set_scope("local")
 
     def rfactor(self, stage: Any, loop: Any) -> Any:
         return self.schedule[self.schedule.rfactor(stage.op.output(0), loop, -1)]

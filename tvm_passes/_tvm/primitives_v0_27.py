@@ -8,7 +8,7 @@ from typing import Any
 import tvm
 from tvm import s_tir, te
 
-from . import PrimFunc, tir
+from . import PrimFunc, dtype_of, tir
 from .schedule import Block, Loop, blocks_of, prim_func
 
 TensorRead = tvm.ir.Call
@@ -39,9 +39,12 @@ class Primitives:
         roots: Sequence[Any],
         is_compact: bool,
     ) -> None:
+        # TVM narrows only some of the 64-bit indices of a fixed shape, and then scatters vectors.
+        is_fixed = all(isinstance(n, tir.IntImm) for x in arguments for n in x.shape)
+        func = te.create_prim_func(list(arguments)) if is_fixed else prim_func(arguments)
         # TVM's checks refuse what they cannot prove of symbolic sizes, such as that a stage makes
         # all that the next one reads. In a graph of TE computes that always holds.
-        self.schedule = s = s_tir.Schedule(prim_func(arguments), enable_check=False)
+        self.schedule = s = s_tir.Schedule(func, enable_check=False)
         for block in blocks_of(s):
             self._give_a_loop(block)
         blocks = iter(blocks_of(s))
@@ -94,9 +97,13 @@ class Primitives:
     def bind(self, stage: Block, loop: Loop, thread: str) -> None:
         self.schedule.bind(loop, thread)
 
+    def can_peel(self, loop: Loop, is_fixed: bool) -> bool:
+        """Of a fixed extent, TVM would put a 32-bit zero in the place of a 64-bit variable."""
+        return not is_fixed or dtype_of(self.schedule.get(loop).loop_var) == "int32"
+
     def peel(self, stage: Block, loop: Loop) -> None:
-        """Set apart the last iteration of the outer loop of a split, so that the others need no
-        test for the end and can be vectorised."""
+        """Set apart the last iteration of the outer loop of a ragged split, so that the others
+        need no test for the end and can be vectorised."""
         self.schedule.annotate(loop, "pragma_loop_partition_hint", 1)
 
     def inline(self, stage: Block) -> None:
@@ -104,6 +111,9 @@ class Primitives:
 
     def compute_at(self, stage: Block, consumer: Block, loop: Loop) -> None:
         self.schedule.compute_at(stage, loop, preserve_unit_loops=True)
+
+    def keep_in_registers(self, stage: Block) -> None:
+        self.schedule.set_scope(stage, 0, "local")
 
     def rfactor(self, stage: Block, loop: Loop) -> Block:
         """The new stage has `loop` as its last spatial one."""

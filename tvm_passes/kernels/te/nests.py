@@ -17,8 +17,6 @@ from .elements import Role, are_equal, is_certain, plain, role_of
 Operation: TypeAlias = Any
 _MOST_COPIES = 8
 """Of an inlined compute, in one expression."""
-_MOST_READS = 160
-"""In the expression for one output of a pool on a GPU. A larger window takes several kernels."""
 _SCALAR_ONLY = ("sinh", "cosh", "call_extern", "call_pure_extern")
 
 
@@ -94,11 +92,7 @@ def nests(ops: Sequence[Operation], outputs: Sequence[te.Tensor], on_gpu: bool) 
         home = homes[users[0]]
         uses = [(user, x, at) for user in users for x, at in reads(user) if x.op == op]
         count = sum(copies[user] for user, _, _ in uses)
-        if on_gpu and role in (Role.TILE, Role.ENDS):
-            if role == Role.TILE and count * len(reads(op)) > _MOST_READS:
-                continue
-            joined, copies[op] = home.inlined, count
-        elif role == Role.TILE:
+        if role == Role.TILE:
             joined = home.per_tile
         elif role in (Role.PLANE, Role.REDUCTION):
             if on_gpu or not all(_is_aligned(*use, slice(2)) for use in uses):

@@ -76,25 +76,31 @@ def _on_cpu(s: Primitives, nest: Nest, root: Block, machine: Machine) -> None:
         spatial = list(s.split(root, spatial[0], TASK_ROW))
     count = 2 if nest.per_plane or len(spatial) > 2 else 1
     s.parallel(root, planes := s.fuse(root, *spatial[:count]))
-    inner = spatial[count:]
-    if nest.per_tile:
-        tiles, lanes = s.split(root, inner[-1], TILE)
-        for op in nest.per_tile:
-            s.compute_at(stage := _stage(s, op), root, tiles)
-            s.vectorize(stage, s.loops(stage)[0][-1])
-        if is_contiguous(nest, 1):
-            s.vectorize(root, lanes)
-            s.peel(root, tiles)
-    elif len(shape(nest.root)) > count and _fixed(shape(nest.root)[count:]) != 1:
-        ranks = range(len(inner) if s.splits_fused_loops else 1, 0, -1)
-        if rank := next((n for n in ranks if is_contiguous(nest, n)), 0):
-            row = s.fuse(root, *inner[-rank:])
-            vectors, lanes = s.split(root, row, machine.lanes("float32"))
-            s.vectorize(root, lanes)
-            s.peel(root, vectors)
     _attach_per_plane(s, nest, root, planes)
     if reduced:
         s.start_before(root, reduced[0])
+    elif len(shape(nest.root)) > count:
+        _in_vectors(s, nest, root, spatial[count:], machine.lanes("float32"))
+
+
+def _in_vectors(s: Primitives, nest: Nest, root: Block, loops: Sequence[Loop], lanes: int) -> None:
+    """The loops inside a task. As many as can be are one run of vectors, or else of pool tiles."""
+    most = len(loops) if s.splits_fused_loops and not nest.per_tile else 1
+    rank = next((n for n in range(most, 0, -1) if is_contiguous(nest, n)), 0)
+    known = _fixed(shape(nest.root)[-max(rank, 1) :])
+    lanes, row = TILE if nest.per_tile else lanes, s.fuse(root, *loops[-max(rank, 1) :])
+    is_ragged = known is None or known % lanes > 0
+    is_vector = rank > 0 and known != 1 and (not is_ragged or s.can_peel(row, known is not None))
+    if not is_vector and not nest.per_tile:
+        return  # LLVM vectorises what it can.
+    outer, inner = s.split(root, row, lanes)
+    for op in nest.per_tile:
+        s.compute_at(stage := _stage(s, op), root, outer)
+        s.vectorize(stage, s.loops(stage)[0][-1])
+    if is_vector:
+        s.vectorize(root, inner)
+        if is_ragged:
+            s.peel(root, outer)
 
 
 def _fixed(extents: Sequence[object]) -> int | None:
@@ -127,7 +133,8 @@ def _in_lanes(s: Primitives, partial: Block, root: Block, planes: Loop) -> None:
 
 
 def _on_gpu(s: Primitives, nest: Nest, root: Block, gpu: Gpu) -> None:
-    """A block of threads reduces a plane. Anything else has a thread for each element."""
+    """A block of threads reduces a plane. A pool has a thread for each tile, and anything else one
+    for each element."""
     spatial, reduced = s.loops(root)
     if role_of(nest.root) == Role.REDUCTION:
         known = _fixed([axis.dom.extent for axis in nest.root.reduce_axis])
@@ -137,6 +144,11 @@ def _on_gpu(s: Primitives, nest: Nest, root: Block, gpu: Gpu) -> None:
         s.bind(root, threads, "threadIdx.x")
         s.store_from_first(root, threads)
         return
+    if nest.per_tile:
+        spatial[-1], _ = s.split(root, spatial[-1], TILE)
+    for op in nest.per_tile:
+        s.compute_at(stage := _stage(s, op), root, spatial[-1])
+        s.keep_in_registers(stage)
     blocks, threads = s.split(root, s.fuse(root, *spatial), gpu.block)
     s.bind(root, blocks, "blockIdx.x")
     s.bind(root, threads, "threadIdx.x")

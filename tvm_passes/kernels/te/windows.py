@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import reduce
 from itertools import product
 from operator import add
@@ -45,7 +46,7 @@ def pool(x: te.Tensor, kind: str, axes: Sequence[Axis], count_pads: bool) -> te.
     columns = _columns(axes[-1])
     rows = math.prod(axis.taps for axis in axes[:-1])
     is_small = columns <= _MOST_COLUMNS and rows * columns <= _MOST_ELEMENTS
-    return (_in_tiles if is_small else _tap_by_tap)(x, kind, axes, count_pads)
+    return (_in_tiles if is_small else _tap_by_tap)(x, kind, _with_safe_pads(axes), count_pads)
 
 
 def _reach(axis: Axis) -> int:
@@ -61,16 +62,25 @@ def _columns(axis: Axis) -> int:
 
 def _pooled_shape(x: te.Tensor, axes: Sequence[Axis]) -> list[Expr]:
     shape = alike([*sizes(x)[:2], *(axis.output for axis in axes)])
-    return [*shape[:2], *(map_nodes(n, tir.FloorDiv, _without_overflow) for n in shape[2:])]
+    return [*shape[:2], *map(_without_overflow, shape[2:])]
 
 
-def _without_overflow(division: Expr) -> Expr:
-    """TVM divides an int32 that may be negative by adding to it first, and `(n + 2) // 3` comes out
-    wrong. A size that would be negative is 0 here."""
-    a, b = division.a, plain(division.b)
-    if dtype_of(a) != "int32" or not isinstance(b, int) or b == power_of_two(b):
-        return division
-    return tir.max(a + b, 0) // b - 1
+def _without_overflow(size: Expr) -> Expr:
+    """To divide an int32 that may be negative, TVM adds to it what would make its least value
+    positive. That overflows for `(n + 2) // 3`, unless it cannot see that there is a sum."""
+
+    def guarded(division: Expr) -> Expr:
+        a, b = division.a, plain(division.b)
+        is_sum = dtype_of(a) == "int32" and isinstance(a, tir.Add | tir.Sub)
+        is_shift = isinstance(b, int) and b == power_of_two(b)
+        return type(division)(opaque(a), division.b) if is_sum and not is_shift else division
+
+    return size if isinstance(size, int) else map_nodes(size, (tir.FloorDiv, tir.FloorMod), guarded)
+
+
+def _with_safe_pads(axes: Sequence[Axis]) -> list[Axis]:
+    safe = _without_overflow
+    return [replace(axis, before=safe(axis.before), after=safe(axis.after)) for axis in axes]
 
 
 def _overhangs(axis: Axis, low: Expr, high: Expr, taps: Sequence[int]) -> tuple[bool, bool]:
@@ -259,6 +269,7 @@ def _tap_by_tap(x: te.Tensor, kind: str, axes: Sequence[Axis], count_pads: bool)
 
 def pool_indices(x: te.Tensor, y: te.Tensor, axes: Sequence[Axis], transposed: bool) -> te.Tensor:
     """ONNX's `Indices`: the first element of each window that holds its maximum, `y`."""
+    axes = _with_safe_pads(axes)
     shape, dtype = _pooled_shape(x, axes), widened(str(x.dtype))
     taps, (_, channels, *plane) = _taps(shape, axes), [n.astype("int64") for n in x.shape]
 
