@@ -10,7 +10,7 @@ from __future__ import annotations
 import itertools
 import math
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence, Sized
 from typing import Any
 
 from tvm import te
@@ -225,7 +225,9 @@ def _backend(target: str | os.PathLike[str] | Target) -> Backend:
 
 
 def _checked(tensors: Any, usage: str) -> list[te.Tensor]:
-    tensors = list(tensors) if isinstance(tensors, Iterable) else [tensors]
+    # The arrays of TVM 0.19 have a length, but are not `Iterable`.
+    is_several = isinstance(tensors, Iterable | Sized)
+    tensors = list(tensors) if is_several else [tensors]
     if not all(isinstance(x, te.Tensor) for x in tensors) or len(set(tensors)) < len(tensors):
         raise Error(usage)
     if all(isinstance(x.op, te.PlaceholderOp) for x in tensors):

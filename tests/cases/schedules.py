@@ -168,7 +168,8 @@ def test_statistics_and_gradients_at_any_size():
 
 def network(x, scale, bias):
     """Each operator, with elementwise computes on both sides, and computes of other kinds."""
-    y = topi.nn.relu(ops.instance_norm(topi.negative(x), scale, bias))
+    minus_one = te.compute((), lambda: tir.const(-1, "float32"))
+    y = topi.nn.relu(ops.instance_norm(topi.multiply(x, minus_one), scale, bias))
     y = ops.scale_shift(ops.max_pool(y, [2, 3], pads=[1] * 4), scale, bias)
     y = topi.multiply(y, topi.sigmoid(y))
     means = topi.exp(ops.global_avg_pool(y, keepdims=False))

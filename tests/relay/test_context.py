@@ -76,7 +76,7 @@ def test_the_virtual_machine(is_static):
         want = windows.max_pool(X[:, :, None], [1, 3])
     with tvm_passes.relay.PassContext(opt_level=3) as context:
         executable = relay.vm.compile(module, HOST, params=PARAMS if is_static else None)
-    ours = [name for name in executable.primitive_ops if "tvm_passes" in name]
+    ours = [name for name in executable.primitive_ops if "fused_tvm_passes" in name]
     assert len(ours) == 1 + is_static
     assert not any("symbolic" in warning for warning in context.report.warnings)
     assert_close(VirtualMachine(executable, tvm.cpu()).run(X).numpy(), want)

@@ -74,5 +74,5 @@ def test_the_schedules_for_cuda_lower(is_fixed):
 def test_the_example_of_a_strategy():
     (code,) = (code for code in examples("python", "docs/ops.md") if "OpStrategy" in code)
     exec(code, names := {})
-    want = np.maximum(windows.max_pool(names["image"], [3, 3], strides=[2, 2]), 0)
+    want = np.maximum(windows.max_pool(names["image"], [3, 3], strides=[2, 2]) - 1, 0)
     assert_close(names["result"].numpy(), want)

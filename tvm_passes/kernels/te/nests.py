@@ -77,7 +77,8 @@ def nests(ops: Sequence[Operation], outputs: Sequence[te.Tensor], on_gpu: bool) 
 
     On a GPU each plane's numbers come from kernels of their own, with other grids.
     """
-    consumers, stored = defaultdict(list), {x.op for x in outputs}
+    stored = {x.op for x in outputs}
+    consumers: dict[Operation, list[Operation]] = defaultdict(list)
     homes: dict[Operation, Nest] = {}
     copies: dict[Operation, int] = defaultdict(lambda: 1)
     for op in reversed(ops):
@@ -86,6 +87,11 @@ def nests(ops: Sequence[Operation], outputs: Sequence[te.Tensor], on_gpu: bool) 
             consumers[source].append(op)
         homes[op] = Nest(op)
         if op in stored or not all(isinstance(each, te.ComputeOp) for each in (op, *users)):
+            continue
+        if _is_elementwise(op) and not op.input_tensors and not shape(op):
+            # A constant. Relay inlines those itself, and fails if they have been given loops.
+            homes[op] = homes[users[0]]
+            homes[op].inlined.append(op)
             continue
         if any(homes[user] is not homes[users[0]] for user in users):
             continue
