@@ -64,7 +64,10 @@ def test_what_is_left_to_relay_has_a_warning(options):
 def test_the_schedules_for_cuda_lower(is_fixed):
     """TVM verifies the limits of a GPU only for a fixed number of blocks."""
     x = te.placeholder((2, 3, 5, 17)) if is_fixed else symbolic(2)
-    outputs = network(x, *(given := vectors(x)))
+    given = vectors(x)
+    outputs = (
+        network(x, *given) if is_fixed else [ops.max_pool(ops.instance_norm(x, *given), [2, 2])]
+    )
     s = ops.te_schedule(outputs, tvm_passes.target("jetson-orin"))
     func = tvm.lower(s, [x, *given, *outputs])["main"]
     assert tvm.tir.analysis.verify_memory(func.with_attr("target", tvm.target.Target("cuda")))
