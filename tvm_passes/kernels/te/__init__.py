@@ -1,1 +1,1 @@
-"""Tensor expressions (TE): our plain computes, and schedules for any compute on llvm and cuda."""
+"""Tensor expressions (TE): our computes, their schedules, and the fallback for any other."""
