@@ -104,7 +104,7 @@ def measure(name, python, rounds):
     """For each thread count a row of the table, and the lead over stock."""
     module, params, model = network(name)
     var = module["main"].params[0]
-    x = np.random.default_rng(0).normal(size=var.checked_type.concrete_shape).astype(np.float32)
+    x = np.random.default_rng(0).normal(size=var.type_annotation.concrete_shape).astype(np.float32)
     contexts = tvm_passes.relay.PassContext, tvm.transform.PassContext
     graphs, builds = zip(
         *(built(module, params, c, var.name_hint, x) for c in contexts), strict=True

@@ -49,10 +49,16 @@ def test_random_graphs_in_a_build(seed):
     check_results(library, model, inputs_for(model))
 
 
-@pytest.mark.parametrize("name", kernel_cases.CASES)
-def test_kernels(name):
+@pytest.mark.parametrize(
+    ("name", "convolutions"),
+    [(name, True) for name in kernel_cases.CASES]
+    + [(name, False) for name in kernel_cases.CASES if "convs" in name],
+)
+def test_kernels(name, convolutions):
     case = kernel_cases.CASES[name]()
-    library, _ = build(*imported(case.model))
-    names = [name for name in kernels(library) if not name.startswith(("layout", "nn_c"))]
+    library, _ = build(*imported(case.model), convolutions=convolutions)
+    ours = "tvm_passes_relayout", "tvm_passes_conv", "tvm_passes_winograd"
+    around = ours if convolutions else ("layout", "nn_c")
+    names = [name for name in kernels(library) if not name.startswith(around)]
     assert names == [f"tvm_passes_{case.kernel}"]
     check_results(library, case.model, inputs_for(case.model, case.mean))

@@ -18,7 +18,7 @@ from ..fold.report import Report, joined
 from ..kernels.backends import Backend
 from .batch_norm import kept_batch_norms, rewrite_batch_norms
 from .claim.choice import Choice, whole_build_tuner
-from .claim.passes import claim_all, claim_norms, hold_layers
+from .claim.passes import claim_all, claim_norms, claim_symbolic, hold_layers
 from .graph import is_well_typed
 
 _DROPS_NAMES = "ToBasicBlockNormalForm"
@@ -107,7 +107,7 @@ def _cause(error: Exception) -> str:
 def _claimed(module: tvm.IRModule, name: str, choice: Choice) -> tvm.IRModule:
     backend = Backend.of(choice.target)
     if name == _DECOMPOSES:
-        return claim_norms(module, backend)
+        return claim_norms(claim_symbolic(module), backend)
     if name in _ALTER_LAYERS:
         return hold_layers(module, choice.taken)
     return claim_all(module, backend, choice.taken) if name == _FUSES else module

@@ -14,7 +14,7 @@ from ..._tvm.autotvm import tuned_workloads
 from ...kernels import backends
 from ..graph import Graph, functions, operator, sizes
 from ..lift import POOLS
-from . import layers
+from . import layers, symbolic
 from .layouts import stored_shape
 
 _LIBRARIES = {
@@ -100,7 +100,8 @@ class Choice:
             return ""
         if not self.target:
             return _NO_TARGET
-        return "their shapes are symbolic" if None in (sizes(call.checked_type) or ()) else ""
+        is_left = None in (sizes(call.checked_type) or ()) and not symbolic.layer_of(call)
+        return "their shapes are symbolic" if is_left else ""
 
 
 def _marked(module: tvm.IRModule) -> Iterator[tuple[str, str]]:

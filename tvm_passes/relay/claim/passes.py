@@ -26,7 +26,7 @@ from ..graph import (
     with_functions,
 )
 from ..lift import POOLS
-from . import layers, operators
+from . import layers, operators, symbolic
 from .read import NORMS, Reader, norm
 from .write import Writer
 
@@ -49,6 +49,17 @@ def claim_norms(module: tvm.IRModule, backend: Backend) -> tvm.IRModule:
         return rewritten(graph, edits) if edits else None
 
     return _rewritten_if_it_has(module, lambda x: operator(x) in NORMS, rewrite)
+
+
+def claim_symbolic(module: tvm.IRModule) -> tvm.IRModule:
+    """Pools and norms of symbolic shape. Before `SimplifyInference`, as `claim_norms` is."""
+
+    def rewrite(graph: Graph) -> relay.Function | None:
+        found = ((x, symbolic.layer_of(x)) for x in graph.inputs)
+        edits = {x: partial(symbolic.scheduled, x, layer) for x, layer in found if layer}
+        return rewritten(graph, edits) if edits else None
+
+    return _rewritten_if_it_has(module, lambda x: operator(x) in symbolic.KINDS, rewrite)
 
 
 def hold_layers(module: tvm.IRModule, choose: Choose) -> tvm.IRModule:
