@@ -35,7 +35,7 @@ from .kernels.specs import (
 )
 from .kernels.specs.attributes import Attributes
 from .kernels.specs.formula import Step
-from .kernels.specs.pool import pool_spec, sliding_axes
+from .kernels.specs.pool import POOL_DTYPES, pool_spec, sliding_axes
 from .kernels.te import calls, definitions, windows
 from .kernels.te.elements import are_equal, larger, plain, sizes, smaller
 
@@ -51,7 +51,6 @@ __all__ = [
     "te_schedule",
 ]
 
-_ORDERED = (*FLOATS, "int8", "uint8")
 _WINDOW = ("auto_pad", "ceil_mode", "dilations", "pads", "strides")
 _SERIAL = itertools.count()
 
@@ -92,7 +91,7 @@ def _record(
 
 
 def _global_pool(name: str, kind: str, x: te.Tensor, keepdims: bool) -> te.Tensor:
-    _shape(f"the input of {name}", x, dtypes=_ORDERED if kind == "max" else FLOATS)
+    _shape(f"the input of {name}", x, dtypes=POOL_DTYPES[kind])
     y = definitions.global_pool(x, kind, bool(keepdims))
     epilogue = Formula.keeping(str(x.dtype))
     _record(lambda: GlobalPool(Source.of(_array(x)), kind, bool(keepdims), epilogue), [x], [y])
@@ -112,7 +111,7 @@ def global_max_pool(x: te.Tensor, keepdims: bool = True) -> te.Tensor:
 def _pool(
     name: str, kind: str, x: te.Tensor, kernel_shape: Any, given: dict[str, Any], own: str
 ) -> tuple[te.Tensor, tuple[Axis, ...]]:
-    shape = _shape(f"the input of {name}", x, dtypes=_ORDERED if kind == "max" else FLOATS)
+    shape = _shape(f"the input of {name}", x, dtypes=POOL_DTYPES[kind])
     if unknown := sorted(given.keys() - {*_WINDOW, own}):
         raise Error(f"{name} has no attribute {unknown[0]!r}, only {', '.join(_WINDOW)} and {own}")
     attributes = Attributes(name, {**given, "kernel_shape": kernel_shape}.get)

@@ -37,6 +37,12 @@ def ints(values: Iterable[Any]) -> tuple[int, ...]:
     return tuple(int(value) for value in values)
 
 
+def padding(call: relay.Call, rank: int) -> tuple[int, ...]:
+    """Before each spatial axis, and then after each. Relay may give one number for several."""
+    given = ints(call.attrs.padding)
+    return given * (2 * rank // len(given))
+
+
 def to_numpy(array: tvm.nd.NDArray) -> np.ndarray:
     """TVM hands bfloat16 over as its bits."""
     if array.dtype != "bfloat16":

@@ -10,7 +10,7 @@ from tvm import relax
 from ...fusion import anchors
 from ...fusion.graph import Anchor, Movement, Node, Term, elementwise
 from ...kernels.specs import FLOATS, Array, Formula, GlobalPool, Pad, Remap, Source, Window
-from ...kernels.specs.pool import adaptive_axes, pool_spec, sliding_axes
+from ...kernels.specs.pool import POOL_DTYPES, adaptive_axes, pool_spec, sliding_axes
 from ...kernels.specs.source import Repeat
 from ...kernels.tir.formulas import OPERATORS
 from ..graph import Call, Graph
@@ -50,7 +50,7 @@ class Reader:
 
     def operator(self, var: relax.Var) -> Anchor | Term | Remap | Movement | None:
         call = self.graph.calls.get(var)
-        dtypes = (*FLOATS, "int8", "uint8") if call and call.name in MAX_POOLS else FLOATS
+        dtypes = POOL_DTYPES["max"] if call and call.name in MAX_POOLS else FLOATS
         if not call or not is_static(var, dtypes):
             return None
         if call.name in _SPELLED or call.name in OPERATORS:

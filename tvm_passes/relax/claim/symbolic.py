@@ -12,7 +12,7 @@ from ..._tvm.schedule import prim_func
 from ...kernels import registry
 from ...kernels.specs import FLOATS
 from ...kernels.specs.attributes import Attributes
-from ...kernels.specs.pool import sliding_axes
+from ...kernels.specs.pool import POOL_DTYPES, sliding_axes
 from ...kernels.te import definitions, windows
 from ...kernels.te.calls import Computes
 from ...kernels.te.elements import larger, plain, smaller
@@ -29,7 +29,7 @@ def claim_symbolic() -> tvm.transform.Pass:
     def rewrite(graph: Graph, builder: relax.BlockBuilder) -> relax.Function | None:
         new = {}
         for var, call in graph.calls.items():
-            dtypes = (*FLOATS, "int8", "uint8") if call.name in MAX_POOLS else FLOATS
+            dtypes = POOL_DTYPES["max"] if call.name in MAX_POOLS else FLOATS
             if call.name not in _READERS or not is_symbolic(x := call.args[0]):
                 continue
             if dtype(x) in dtypes and (found := _READERS[call.name](call, placeholder(x))):

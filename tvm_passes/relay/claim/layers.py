@@ -7,14 +7,14 @@ from dataclasses import replace
 
 import tvm
 from tvm import relay
-from tvm.relay.op import op as registry
 
 from ...fusion import anchors
 from ...fusion.graph import Anchor, Node
 from ...kernels.backends import Backend
 from ...kernels.specs import FLOATS, Array, Window
-from ..graph import Graph, dtype, ints, operator
+from ..graph import Graph, dtype, ints, operator, padding
 from .layouts import is_static, laid_out, plain, spatial_letters, stored_shape
+from .operators import register
 
 _TYPE_RELATIONS = {
     **{f"conv{n}d": f"Conv{n}D" for n in "123"},
@@ -73,8 +73,7 @@ def _spatial(expr: relay.Expr, layout: str) -> tuple[int, ...]:
 
 def _window(call: relay.Call) -> Window:
     a, kernel = call.attrs, _spatial(call.args[1], call.attrs.kernel_layout)
-    rank, pads = len(kernel), ints(a.padding)
-    pads = pads * (2 * rank // len(pads))
+    pads = padding(call, rank := len(kernel))
     geometry = ints(a.strides), ints(a.dilation), pads[:rank], pads[rank:]
     return Window(kernel, *geometry, _spatial(call, a.data_layout))
 
@@ -130,9 +129,6 @@ def _weights(graph: Graph, w: relay.Expr, order: list[int], shape: tuple[int, ..
 for _kind, _relation in _TYPE_RELATIONS.items():
     # With Relay's own strategy, a layer that we fail to claim after all is still built.
     _own = tvm.ir.Op.get(f"nn.{_kind}")
-    registry.register(_name := _HELD + _kind)
-    tvm.ir.Op.get(_name).set_num_inputs(2)
-    tvm.ir.Op.get(_name).add_type_rel(_relation)
-    registry.register_pattern(_name, _own.get_attr("TOpPattern"))
-    registry.register_stateful(_name, False)
-    registry.register_strategy(_name, _own.get_attr("FTVMStrategy"))
+    register(
+        _HELD + _kind, 2, (_relation,), _own.get_attr("FTVMStrategy"), _own.get_attr("TOpPattern")
+    )

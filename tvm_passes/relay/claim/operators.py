@@ -123,10 +123,22 @@ def _view(buffer: Any, shape: Any) -> Any:
 @cache
 def _operator(name: str) -> tvm.ir.Op:
     """One for each kind of kernel, so that a profile of the build says what each function is."""
+    return register(name, 1, (name, _type), _strategy)
+
+
+def register(
+    name: str,
+    inputs: int,
+    type_relation: tuple[Any, ...],
+    strategy: Any,
+    pattern: int = registry.OpPattern.OPAQUE,
+) -> tvm.ir.Op:
+    """A new operator with no state. `type_relation` is a name and, unless it is one of Relay's
+    own, a function."""
     registry.register(name)
-    (op := tvm.ir.Op.get(name)).set_num_inputs(1)
-    op.add_type_rel(name, _type)
-    registry.register_pattern(name, registry.OpPattern.OPAQUE)
+    (op := tvm.ir.Op.get(name)).set_num_inputs(inputs)
+    op.add_type_rel(*type_relation)
+    registry.register_pattern(name, pattern)
     registry.register_stateful(name, False)
-    registry.register_strategy(name, _strategy)
+    registry.register_strategy(name, strategy)
     return op

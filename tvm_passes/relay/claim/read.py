@@ -13,10 +13,10 @@ from tvm import relay
 from ...fusion import anchors
 from ...fusion.graph import Anchor, Movement, Node, Term, elementwise
 from ...kernels.backends import Backend
-from ...kernels.specs import FLOATS, Array, Formula, GlobalPool, InstanceNorm, Source, Window
-from ...kernels.specs.pool import adaptive_axes, pool_spec, sliding_axes
+from ...kernels.specs import Array, Formula, GlobalPool, InstanceNorm, Source, Window
+from ...kernels.specs.pool import POOL_DTYPES, adaptive_axes, pool_spec, sliding_axes
 from ...kernels.tir.formulas import OPERATORS
-from ..graph import Expr, Graph, dtype, ints, operator
+from ..graph import Expr, Graph, dtype, ints, operator, padding
 from ..lift import POOLS
 from . import layers, movements, operators
 from .layouts import (
@@ -131,7 +131,7 @@ class Reader:
 
     def _pool(self, call: relay.Call) -> Node | None:
         x, a, kind = call.args[0], call.attrs, "max" if "max" in operator(call) else "average"
-        dtypes = (*FLOATS, "int8", "uint8") if kind == "max" else FLOATS
+        dtypes = POOL_DTYPES[kind]
         if not is_static(x, dtypes) or not is_static(call, dtypes):
             return None
         source, result = (laid_out(y, str(a.layout), self.backend) for y in (x, call))
@@ -139,8 +139,7 @@ class Reader:
             return None
         spatial, output = source.shape[2:], result.shape[2:]
         if hasattr(a, "pool_size"):
-            rank, pads = len(spatial), ints(a.padding)
-            pads = pads * (2 * rank // len(pads))
+            pads = padding(call, rank := len(spatial))
             geometry = ints(a.pool_size), ints(a.strides), ints(a.dilation)
             axes = sliding_axes(spatial, Window(*geometry, pads[:rank], pads[rank:], output))
         else:

@@ -19,11 +19,14 @@ from ...kernels.backends import Backend
 from ...kernels.registry import key_of, spec_of
 from ...kernels.specs import FLOATS, Axis, Shape
 from ...kernels.specs.array import Index
+from ...kernels.specs.pool import POOL_DTYPES
 from ...kernels.te import definitions, windows
 from ...kernels.te.elements import plain, sizes
-from ..graph import Current, Expr, dtype, ints, operator
+from ..graph import Current, Expr, dtype, ints, operator, padding
 from ..graph import sizes as known_sizes
 from ..lift import POOLS
+from .layouts import spatial_letters
+from .operators import register
 
 KINDS = (*POOLS, "instance_norm")
 
@@ -100,7 +103,7 @@ def layer_of(call: Expr) -> _Layer | None:
         return None
     x, a, kind = call.args[0], call.attrs, "max" if "max" in name else "average"
     shape = known_sizes(x.checked_type) or ()
-    dtypes, rank = (*FLOATS, "int8", "uint8") if kind == "max" else FLOATS, len(shape) - 2
+    dtypes, rank = POOL_DTYPES[kind] if name in POOLS else FLOATS, len(shape) - 2
     if None not in shape or 0 in shape or rank < 1 or dtype(x) not in dtypes:
         return None
     if name == "instance_norm":
@@ -108,12 +111,12 @@ def layer_of(call: Expr) -> _Layer | None:
         fits = all(known_sizes(v.checked_type) == shape[1:2] != (None,) for v in call.args[1:])
         is_plain = fits and a.axis % len(shape) == 1
         return _Norm(float(a.epsilon), bool(a.scale), bool(a.center)) if is_plain else None
-    if rank > 3 or a.layout != "NC" + "DHW"[-rank:] or a.out_layout not in ("", a.layout):
+    if rank > 3 or a.layout != "NC" + spatial_letters(rank) or a.out_layout not in ("", a.layout):
         return None
     if not hasattr(a, "pool_size"):
         is_global = (known_sizes(call.checked_type) or ())[2:] == (1,) * rank
         return _GlobalPool(kind) if is_global else None
-    pads = ints(a.padding) * (2 * rank // len(a.padding))
+    pads = padding(call, rank)
     flags = bool(a.ceil_mode), bool(getattr(a, "count_include_pad", False))
     pool = _Pool(kind, ints(a.pool_size), ints(a.strides), ints(a.dilation), pads, *flags)
     return pool if all(pool.always_meets(i, n) for i, n in enumerate(shape[2:])) else None
@@ -165,10 +168,6 @@ def _strategy(attrs: Any, inputs: Any, out_type: Any, target: tvm.target.Target)
 
 
 for _kind in _Pool, _GlobalPool, _Norm:
-    registry.register(_name := f"tvm_passes.te_{_kind.name}")
-    tvm.ir.Op.get(_name).set_num_inputs(3 if _kind is _Norm else 1)
-    tvm.ir.Op.get(_name).add_type_rel(_name, _type)
-    registry.register_pattern(_name, registry.OpPattern.OPAQUE)
-    registry.register_stateful(_name, False)
+    _name = f"tvm_passes.te_{_kind.name}"
+    register(_name, 3 if _kind is _Norm else 1, (_name, _type), _strategy)
     registry.register_shape_func(_name, False, _shape)
-    registry.register_strategy(_name, _strategy)
