@@ -12,7 +12,7 @@ from ..errors import Error
 
 _EMITTED = re.compile(
     r"s?sse[\d.]+a?|avx.*|fma4?|f16c|bmi2?|lzcnt|popcnt|movbe|adx|gfni|xop|tbm"
-    r"|egpr|ndd|ppx|push2pop2|ccmp|nf|cf|zu|neon|sve2?|dotprod|fullfp16|v|zv?fh(min)?|zb[abs]"
+    r"|egpr|ndd|ppx|push2pop2|ccmp|nf|cf|zu|neon|sve2?|dotprod|i8mm|fullfp16|v|zv?fh(min)?|zb[abs]"
 )
 """Instruction sets that LLVM may use unasked. Its other features are tuning or system ones."""
 _FAMILIES = (

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from ..kernels.specs import Array, Conv, Dense, Formula, InstanceNorm, NumberTypes, Source, Window
+from ..kernels.specs import Array, Conv, Dense, Formula, InstanceNorm, NumberTypes, Quantized, Source, Window
 from ..kernels.specs.conv import needs_direct_sums
 from ..kernels.specs.source import InsertZeros
 from .graph import Anchor, Node
@@ -15,9 +15,34 @@ def _unfused(x: Array) -> tuple[Source, Formula]:
     return Source.of(x), Formula.keeping(x.dtype)
 
 
+def quantized(layer: Anchor, zero: int, bias: np.ndarray) -> Anchor:
+    """`layer`, whose input and constant weights are whole numbers, summed exactly in int32."""
+    spec, weights = layer.spec, layer.weights
+    assert isinstance(spec, Conv | Dense)
+    assert isinstance(weights, np.ndarray)
+    dtype, stored = spec.source.dtype, spec.types.stored_weights
+    facts = Quantized.of(dtype, zero, weights.T if isinstance(spec, Dense) else weights, bias)
+    source = replace(spec.source, remaps=tuple(replace(r, fill=zero) for r in spec.source.remaps))
+    types, epilogue = NumberTypes((dtype, stored), "int32", stored), Formula.keeping("int32")
+    spec = replace(spec, source=source, epilogue=epilogue, types=types, quantized=facts)
+    return replace(layer, spec=spec, bias=bias)
+
+
+def _narrowest(weights: np.ndarray) -> str:
+    return "int8" if weights.min() >= -128 and weights.max() <= 127 else "int16"
+
+
+def _types(x: Array, weights: np.ndarray | None, terms: int) -> NumberTypes:
+    """Weights that are integers, in a layer of floats, are stored as such."""
+    types = NumberTypes.exact(x.dtype, terms)
+    if weights is None or weights.dtype.kind not in "iu":
+        return types
+    return replace(types, stored_weights=_narrowest(weights))
+
+
 def conv(x: Array, weights: Node, groups: int, window: Window) -> Anchor:
     (source, epilogue), (channels, *filter_shape) = _unfused(x), weights.array.shape
-    types, values = NumberTypes.exact(x.dtype, math.prod(filter_shape)), weights.constant
+    types = _types(x, values := weights.constant, math.prod(filter_shape))
     spec = Conv(source, channels, groups, window, epilogue, types, values is not None)
     if values is None:
         return Anchor(spec, weights)
@@ -33,7 +58,7 @@ def transposed_conv(x: Array, weights: np.ndarray, groups: int, window: Window) 
     before = tuple(n - 1 - pad for n, pad in zip(window.reach(ones), window.before, strict=True))
     source = source if window.strides == ones else source.then(InsertZeros(window.strides))
     window = Window(kernel, ones, window.dilations, before, zeros, window.output)
-    types = NumberTypes.exact(x.dtype, w[0].size)
+    types = _types(x, w, w[0].size)
     spec = Conv(source, len(w), groups, window, epilogue, types, direct_sums=needs_direct_sums(w))
     return Anchor(spec, w, is_transposed=True)
 
@@ -41,7 +66,7 @@ def transposed_conv(x: Array, weights: np.ndarray, groups: int, window: Window) 
 def dense(x: Array, weights: Node) -> Anchor:
     (source, epilogue), (depth, columns) = _unfused(x), weights.array.shape
     values = weights.constant
-    spec = Dense(source, columns, epilogue, NumberTypes.exact(x.dtype, depth), values is not None)
+    spec = Dense(source, columns, epilogue, _types(x, values, depth), values is not None)
     return Anchor(spec, weights if values is None else values)
 
 

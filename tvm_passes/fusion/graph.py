@@ -12,7 +12,9 @@ import numpy as np
 from ..kernels.specs import Array, Remap, Spec
 
 Term = tuple[Any, ...]
-"""An elementwise operator's name and then its arguments, each a term, a `Node` or a float."""
+"""An elementwise operator's name and then its arguments, each a term, a `Node` or a float.
+The name is that of a formula's step, or "quantize" or "dequantize", of a node, a scale and a zero
+point."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,6 +27,8 @@ class Anchor:
     vectors: Sequence[Node | np.ndarray] = ()
     """Arguments that the kernel takes as they are, such as a norm's scale and bias."""
     is_transposed: bool = False
+    bias: np.ndarray | None = None
+    """A quantized layer's, in int32. Any other bias is part of the epilogue."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from ..kernels.specs import Conv, InstanceNorm, Pool, Remap, Spec
+from ..kernels.specs import BYTES, Conv, InstanceNorm, Pool, Remap, Spec
 from .graph import Anchor, Node
 
 _MAX_GROUP = 32
@@ -68,15 +68,34 @@ class Groups:
         for node in reversed(self._nodes):
             if isinstance(node.op, tuple):
                 root = self._joins(node)
+                if root and _is_quantized(node) and not _is_quantized(root):
+                    root = None  # What is stored is then the narrower tensor.
                 self._root[node] = root if root and len(self._runs[root]) < _MAX_GROUP else node
                 self._runs.setdefault(self._root[node], []).append(node)
 
     def _find_anchors(self) -> None:
+        owners: dict[Node, Fusion] = {}
         for node in reversed(self._nodes):
             if isinstance(node.op, Anchor):
                 self.fusions.append(fusion := Fusion(node, node.inputs[0], anchor=(node, node.op)))
                 if (root := self._joins(node)) and root in self._runs:
                     fusion.result, fusion.epilogue = root, self._runs.pop(root)
+                    owners[root] = fusion
+                elif root in owners:
+                    self._take_requantization(fusion, owners[root])
+
+    def _take_requantization(self, fusion: Fusion, owner: Fusion) -> None:
+        """Two anchors lead to one run, as where two branches are added, and `owner` has it. The
+        other takes back the operators up to its first 8-bit value, so as to store that."""
+        node, chain = fusion.result, []
+        while not _is_quantized(node):
+            (user, *others) = self._users[node]
+            is_alone = all(x is node or x.constant is not None for x in user.inputs)
+            if others or user is owner.result or not is_alone:
+                return
+            chain.append(node := user)
+        fusion.result, fusion.epilogue = node, chain
+        owner.epilogue = [x for x in owner.epilogue if x not in chain]
 
     def _find_the_rest(self) -> None:
         """Prologues and remaps, and then those that no anchor reads, as kernels of their own."""
@@ -102,6 +121,10 @@ class Groups:
         convs = {f.result: f for f in layers if isinstance(f.spec, Conv) and f.spec.groups == 1}
         seconds = (f for f in layers if _follows(f.spec) and not f.remaps and f.source in convs)
         return {f: convs[f.source] for f in seconds if self._is_private(f.source)}
+
+
+def _is_quantized(node: Node) -> bool:
+    return node.array.dtype in BYTES
 
 
 def _follows(spec: Spec | None) -> bool:

@@ -14,7 +14,6 @@ import numpy as np
 from ..kernels.kernel import Kernel
 from ..kernels.packing import Packing
 from ..kernels.specs import (
-    FLOATS,
     Array,
     Conv,
     Copy,
@@ -24,7 +23,7 @@ from ..kernels.specs import (
     Source,
     Spec,
 )
-from ..kernels.specs.formula import Step as FormulaStep
+from .formulas import converts_integers, steps_of
 from .graph import Movement, Node
 from .groups import Fusion, Groups
 
@@ -136,7 +135,8 @@ class _Planner:
     def launch(self, fusion: Fusion) -> None:
         self.block_input(fusion)
         spec, before, after = self.read(fusion)
-        if isinstance(spec, Copy) and spec.output.is_plain and not fusion.remaps:
+        is_plain = isinstance(spec, Copy) and spec.output.is_plain and not fusion.remaps
+        if is_plain and not any(map(converts_integers, fusion.members())):
             # TVM can fuse elementwise operators on plain tensors with others of its own.
             for node in sorted(fusion.members(), key=self.order.__getitem__):
                 self.keep(node)
@@ -190,19 +190,27 @@ class _Planner:
         if fusion.anchor is None:
             return []
         anchor = fusion.anchor[1]
+        if packing and packing.finish:
+            assert isinstance(anchor.weights, np.ndarray)
+            assert anchor.bias is not None
+            return [*packing.finish(packing.apply(anchor.weights), anchor.bias)]
         weights = [] if anchor.weights is None else [argument(anchor.weights, packing)]
         return [*weights, *map(argument, anchor.vectors)]
 
-    def operand(self, node: Node, root: Node) -> tuple[Argument, Array]:
-        """How the formula that ends in `root` reads `node`."""
-        shape, dtype, rank = node.array.shape, node.array.dtype, len(root.array.shape)
+    def operand(self, x: Node | np.ndarray, root: Node) -> tuple[Argument, Array]:
+        """How the formula that ends in `root` reads `x`."""
+        values = x.constant if isinstance(x, Node) else x
+        array = x.array if isinstance(x, Node) else Array(x.shape, x.dtype.name)
+        shape, dtype, rank = array.shape, array.dtype, len(root.array.shape)
         sizes = (1,) * (rank - len(shape)) + shape
-        is_by_channel = rank > 2 and math.prod(shape) == sizes[1] > 1 and dtype in FLOATS
-        if node.constant is not None and is_by_channel and node is not root:
+        is_by_channel = rank > 2 and math.prod(shape) == sizes[1] > 1
+        if values is not None and is_by_channel and x is not root:
             # In whole vectors, a bias is one load even where the channels do not fill one.
             array = Array(sizes, dtype, self.backend.block(dtype))
-            return array.pack(node.constant.reshape(sizes)), array
-        tensor = self.in_layout(node, node.array) if len(shape) < rank else self.stored(node)
+            return array.pack(values.reshape(sizes)), array
+        if not isinstance(x, Node):
+            return x, array
+        tensor = self.in_layout(x, array) if len(shape) < rank else self.stored(x)
         return tensor, tensor.array
 
     def formula(
@@ -210,29 +218,6 @@ class _Planner:
     ) -> tuple[Formula, list[Argument]]:
         """`root` as a formula of the operators in `members`, and its operands. `result` is what
         the kernel itself computes."""
-        steps: list[FormulaStep] = []
-        operands: list[tuple[Argument, Array]] = []
-        numbers: dict[Any, int] = {}
-
-        def add(op: str, dtype: str, args: tuple[int, ...] = (), value: float = 0) -> int:
-            steps.append(FormulaStep(op, dtype, args, value))
-            return len(steps) - 1
-
-        def visit(x: Any, dtype: str) -> int:
-            if isinstance(x, float):
-                return add("constant", dtype, value=x)
-            if isinstance(x, tuple):
-                return add(x[0], dtype, tuple(visit(arg, dtype) for arg in x[1:]))
-            if x not in numbers:
-                if x is result:
-                    numbers[x] = add("result", cast(Node, x).array.dtype)
-                elif x in members:
-                    numbers[x] = visit(x.op, x.array.dtype)
-                else:
-                    operands.append(self.operand(x, root))
-                    numbers[x] = add("operand", x.array.dtype, value=len(operands) - 1)
-            return numbers[x]
-
-        visit(root, root.array.dtype)
-        arrays = tuple(array for _, array in operands)
-        return Formula(arrays, tuple(steps)), [argument for argument, _ in operands]
+        steps, read = steps_of(root, members, result)
+        operands = [self.operand(x, root) for x in read]
+        return Formula(tuple(array for _, array in operands), steps), [x for x, _ in operands]

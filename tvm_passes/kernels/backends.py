@@ -15,7 +15,7 @@ from . import cpu, cuda
 from .cpu.machine import Machine
 from .cuda.gpu import Gpu
 from .kernel import Kernel
-from .specs import FusedLayers, Spec, widened
+from .specs import FLOATS, FusedLayers, Spec, widened
 from .te import cuda as cuda_schedules
 from .te import llvm as llvm_schedules
 from .te import schedules
@@ -58,7 +58,9 @@ class Backend:
 
     def block(self, dtype: str) -> int:
         """How many channels the blocked layout keeps side by side."""
-        return 1 if isinstance(self.device, Gpu) else self.device.lanes(widened(dtype))
+        if isinstance(self.device, Gpu):
+            return 1
+        return self.device.lanes(widened(dtype) if dtype in FLOATS else "int32")
 
 
 @lru_cache(maxsize=2048)

@@ -20,11 +20,22 @@ class Instruction:
     terms: int = 1
     intrinsic: str = ""
     """LLVM's name for it. Empty if the compiler finds it in a plain `sums + input * weights`."""
-    accumulates: bool = True
-    """Whether the intrinsic takes the sums as its first argument. If not, an add follows it."""
+    form: str = "accumulating"
+    """How the intrinsic is used: a key of the back end's `FORMS`."""
     cycles: float = 0.5
     """From the start of one to the start of the next, if they do not depend on each other."""
     latency: float = 4
+    rows: int = 1
+    """Rows of a tile that one use of it serves."""
+    temporaries: int = 0
+    """Vector registers that it needs beside the sums, the weights and the input."""
+    weight_registers: int = 1
+    """For each vector of sums in a row."""
+
+    @property
+    def flips(self) -> bool:
+        """Whether it takes each weight as a magnitude and a mask."""
+        return self.form == "flipped" and bool(self.intrinsic)
 
 
 def fastest(table: Sequence[Instruction], types: NumberTypes, run: int, lanes: int) -> Instruction:

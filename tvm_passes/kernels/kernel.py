@@ -39,3 +39,4 @@ class KernelCall:
     """The model's names for the operators that it computes."""
     operations: int = 0
     plan: Mapping[str, object] = field(default_factory=dict)
+    number_type: str = ""

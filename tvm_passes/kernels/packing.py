@@ -21,6 +21,8 @@ class Packing:
     terms: int = 1
     """The instruction's. The last two axes, `[k, lane]`, become `[k / terms, lane * terms]`, so
     that the terms of one lane are neighbours."""
+    finish: Callable[[np.ndarray, np.ndarray], list[np.ndarray]] | None = None
+    """For a quantized layer: its arguments, from the packed weights and the bias."""
 
     @property
     def array(self) -> Array:

@@ -7,6 +7,7 @@ import onnx_ir as ir
 
 from ..errors import Error, reported_as
 from .converters import CONVERTERS, tvm_converters
+from .converters.quantized import contrib
 from .spec import (
     bodies,
     has_definition,
@@ -31,6 +32,9 @@ def check_operators(model: ir.Model) -> None:
         with reported_as(f"cannot import {node.op_type} {name_of(node)!r}"):
             if node.op_type == "GroupNormalization":
                 pass  # The checker refuses its first version, which is deprecated.
+            elif contrib.has(node):
+                contrib.check(node)
+                continue
             elif node.op_type != "If":
                 onnx.checker.check_node(to_proto(node), context)
             elif [len(body.outputs) for body in bodies(node)] != [len(node.outputs)] * 2:
@@ -67,7 +71,8 @@ def _check_importable(model: ir.Model, nodes: list[ir.Node]) -> None:
         if is_deterministic(node) and variable.isdisjoint(read):
             continue
         variable.update(node.outputs)
-        if not (standard and node.op_type in converted) and not has_definition(node):
+        is_converted = node.op_type in converted if standard else contrib.has(node)
+        if not is_converted and not has_definition(node):
             kind = node.op_type if standard else f"{node.domain}.{node.op_type}"
             missing.setdefault(kind, []).append(name_of(node))
     if missing:

@@ -20,7 +20,7 @@ _NOT_EVALUATED = (
     *("GRU", "Hardmax", "HardSwish", "LayerNormalization", "LogSoftmax", "LRN", "LSTM"),
     *("MatMulInteger", "MaxUnpool", "MeanVarianceNormalization", "RMSNormalization", "RNN"),
     *("RoiAlign", "Softmax", "AveragePool", "Conv", "ConvTranspose", "GridSample", "LpPool"),
-    *("MaxPool", "Resize", "Upsample"),
+    *("ConvInteger", "MaxPool", "QLinearConv", "QLinearMatMul", "Resize", "Upsample"),
 )
 """Converted even on constants. Every BatchNorm belongs in the report, and the windows and resizes
 would take the evaluator minutes. The others it gets wrong for some opset, dtype or attribute."""

@@ -24,11 +24,12 @@ from ..relax.canonical.float16 import widen_float16
 from ..relax.values import static_shape
 from ..signature import Signature
 from .constants import Evaluator
-from .converters import CONVERTERS, EXPLAINING, tvm_converters
+from .converters import CONVERTERS, EXPLAINING, quantization, tvm_converters
 from .converters.dynamic import broadcast_inputs
+from .converters.quantized import contrib
 from .inference import Operand, empty_of, infer, typed
 from .node import Node, Value, as_expr, as_operand, unless
-from .spec import BROADCASTING, has_definition, needed, opset_of, to_proto
+from .spec import BROADCASTING, has_definition, is_standard, needed, opset_of, to_proto
 
 
 @collector_paused()
@@ -102,6 +103,15 @@ class _Importer:
         op = node.source.op_type
         if op == "If":
             return self.branch(node)
+        if op == "QuantizeLinear":
+            quantization.check_parameters(node, quantization.output_dtype(node))
+        if op == "DequantizeLinear":
+            quantization.check_parameters(node, node.dtype(0))
+            is_weights = quantization.is_for_layers(node.source.outputs[0])
+            if is_weights and (weights := quantization.stored_weights(node)) is not None:
+                return [weights]
+        if not is_standard(node.source):
+            return self.of_onnx_runtime(node)
         if (folded := self.fold(node)) is not None:
             return folded
         proto, expected = to_proto(node.source), {}
@@ -127,6 +137,11 @@ class _Importer:
         if has_definition(node.source) and is_typed:
             return self.spelled_out(node, proto, operands)
         raise node.error("cannot be imported")
+
+    def of_onnx_runtime(self, node: Node) -> Sequence[Value]:
+        """An operator of that domain. ONNX has no schema for it, and so can infer nothing."""
+        _check_window(node)
+        return [contrib.OPERATORS[node.source.op_type].convert(node)]
 
     def spelled_out(
         self, node: Node, proto: onnx.NodeProto, operands: dict[str, Operand]

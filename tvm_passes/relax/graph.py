@@ -83,7 +83,8 @@ class Graph:
             self.users[source].append(var)
         if operator(value):
             self.calls[var] = Call.of(value, var.ty)
-        if all(source in self._constants for source in inputs):
+        # Quantized weights stay whole numbers, until `canonical/quantized.py` has seen them.
+        if operator(value) != "dequantize" and all(source in self._constants for source in inputs):
             array = constants.in_numpy(value, var.ty, self.constant)
             array = constants.by_tvm(value, self.constant, self.module) if array is None else array
             if array is not None:

@@ -22,6 +22,7 @@ from ..kernels.kernel import KernelCall
 from .batch_norm import rewrite_batch_norms
 from .canonical.channels_first import channels_first
 from .canonical.float16 import widen_float16
+from .canonical.quantized import keep_quantized
 from .canonical.spellings import canonicalize, fold_constants
 from .claim.batches import slice_batches
 from .claim.symbolic import claim_symbolic
@@ -50,6 +51,7 @@ def _phases(target: Target, log: list[KernelCall], may_share: bool) -> Phases:
             tvms.CanonicalizeBindings(),
             channels_first(),
             canonicalize(),
+            keep_quantized(cpu.quantized_dtype if cpu else None),
             widen_float16(),
             tvms.CanonicalizeBindings(),
         ],

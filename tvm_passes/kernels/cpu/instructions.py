@@ -1,21 +1,45 @@
 """The multiply-add instructions of each family of CPUs. A row is for vectors of one width."""
 
+from functools import partial
+
 from ..instruction import Instruction as Row
 
 _F32, _F16 = (("float32", "float32"), "float32"), (("float16", "float16"), "float16")
 _S16, _S8 = (("int16", "int16"), "int32"), (("int8", "int8"), "int32")
 _U8_S8 = ("uint8", "int8"), "int32"
 
+_vpmaddwd = partial(Row, terms=2, form="adding", cycles=0.66, latency=1, temporaries=1)
+_vpmaddubsw = partial(
+    Row, terms=4, form="flipped", cycles=1.15, latency=1, temporaries=2, weight_registers=2
+)
+_pairwise = partial(Row, terms=2, form="pairwise", cycles=0.6, temporaries=2)
+
 X86 = (
     Row("vfmadd", "fma", *_F32, 8),
     Row("vfmadd", "avx512f", *_F32, 16),
-    Row("vpmaddwd", "avx2", *_S16, 8, 2, "llvm.x86.avx2.pmadd.wd", accumulates=False),
+    _vpmaddwd("vpmaddwd", "avx2", *_S16, 8, intrinsic="llvm.x86.avx2.pmadd.wd"),
+    _vpmaddwd("vpmaddwd", "avx512bw", *_S16, 16, intrinsic="llvm.x86.avx512.pmaddw.d.512"),
+    _vpmaddubsw("vpmaddubsw", "avx2", *_U8_S8, 8, intrinsic="llvm.x86.avx2.pmadd.ub.sw"),
+    _vpmaddubsw("vpmaddubsw", "avx512bw", *_U8_S8, 16, intrinsic="llvm.x86.avx512.pmaddubs.w.512"),
+    Row("vpdpwssd", "avxvnni", *_S16, 8, 2, "llvm.x86.avx512.vpdpwssd.256"),
+    Row("vpdpwssd", "avx512vnni", *_S16, 16, 2, "llvm.x86.avx512.vpdpwssd.512"),
     Row("vpdpbusd", "avxvnni", *_U8_S8, 8, 4, "llvm.x86.avx512.vpdpbusd.256"),
     Row("vpdpbusd", "avx512vnni", *_U8_S8, 16, 4, "llvm.x86.avx512.vpdpbusd.512"),
 )
 AARCH64 = (
     Row("fmla", "neon", *_F32, 4),
     Row("fmla", "fullfp16", *_F16, 8),
+    Row("smlal", "neon", *_S16, 4),
+    _pairwise("sadalp", "neon", *_S8, 4, intrinsic="llvm.aarch64.neon.saddlp"),
     Row("sdot", "dotprod", *_S8, 4, 4, "llvm.aarch64.neon.sdot"),
+    Row("smmla", "i8mm", *_S8, 4, 8, "llvm.aarch64.neon.smmla", "matrix", rows=2, weight_registers=2),
 )
-RISCV = tuple(Row("vfmacc", "zve32f", *_F32, lanes) for lanes in (4, 8, 16))
+ARMV7 = (
+    Row("vmlal", "neon", *_S16, 4),
+    _pairwise("vpadal", "neon", *_S8, 4, intrinsic="llvm.arm.neon.vpaddls"),
+)
+RISCV = tuple(
+    Row(name, feature, *types, lanes)
+    for name, feature, types in (("vfmacc", "zve32f", _F32), ("vwmacc", "zve32x", _S16))
+    for lanes in (4, 8, 16)
+)

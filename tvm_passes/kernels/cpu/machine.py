@@ -16,7 +16,7 @@ from tvm.target import Target, codegen
 from ...sizes import itemsize
 from ..instruction import Instruction, fastest
 from ..specs import NumberTypes
-from .instructions import AARCH64, RISCV, X86
+from .instructions import AARCH64, ARMV7, RISCV, X86
 
 L3_BYTES_PER_CYCLE = 24
 _CACHES = Path("/sys/devices/system/cpu/cpu0/cache")
@@ -55,17 +55,22 @@ class Machine:
     def lanes(self, dtype: str) -> int:
         return self.vector_bytes // itemsize(dtype)
 
-    def register_tiles(self) -> Iterator[tuple[int, int]]:
+    @property
+    def quantized_dtype(self) -> str:
+        """The kind of byte that its instructions take as the input."""
+        return "int8" if any(row.multiplied[0] == "int8" for row in self.instructions) else "uint8"
+
+    def register_tiles(self, op: Instruction) -> Iterator[tuple[int, int]]:
         """Each (rows, vectors) of sums that leaves registers for the weights and the scalars."""
         most_rows = min(self.registers, _STACK_BYTES // self.vector_bytes)
-        for vectors, rows in product(range(1, 9), range(1, most_rows)):
-            free = self.registers - (rows + 1) * vectors
+        for vectors, rows in product(range(1, 9), range(op.rows, most_rows, op.rows)):
+            free = self.registers - (rows + op.weight_registers) * vectors - op.temporaries
             if not self.fused:
                 fits = free >= rows * vectors
             elif self.scalars == "own":
                 fits = free >= 1 and rows <= _OWN_ROWS
             else:
-                fits = free >= (rows + 2 if self.scalars == "vectors" else 1)
+                fits = free >= (rows // op.rows + 2 if self.scalars == "vectors" else 1)
             if fits:
                 yield rows, vectors
 
@@ -110,7 +115,7 @@ def _vector_unit(features: set[str]) -> Machine:
     if "neon" in features:
         # Only 32-bit Arm has "d32": 32 registers of 64 bits, which pair up.
         if "d32" in features:
-            return replace(board, scalars="vectors", registers=16, fused=False)
+            return replace(board, scalars="vectors", registers=16, fused=False, instructions=ARMV7)
         return replace(board, scalars="vectors", instructions=AARCH64)
     return Machine(16, 16)
 

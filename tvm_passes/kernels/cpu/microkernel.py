@@ -9,14 +9,15 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import product
 
-from ..._tvm import Expr, dtype_of, llvm_intrinsic, tir
+from ..._tvm import Expr, llvm_intrinsic, tir
 from ...sizes import ceil_div, itemsize
 from ..instruction import Instruction
 from ..specs import Formula
 from ..tir.builder import Memory, Vector
 from ..tir.indexing import ravel
-from .builder import LINE, CpuBuilder, whole
+from .builder import LINE, CpuBuilder
 from .machine import Machine
+from .multiply_add import FORMS, as_operands
 
 _BURST = 8
 """Vectors of a stream that are fetched at a time. More would stall the loads."""
@@ -48,7 +49,7 @@ class Tile:
     @staticmethod
     def every(machine: Machine, instruction: Instruction, lanes: int) -> list[Tile]:
         cost = Tile.scalar_cost if machine.scalars == "memory" else 1.5
-        return [Tile(*each, lanes, instruction, cost) for each in machine.register_tiles()]
+        return [Tile(*each, lanes, instruction, cost) for each in machine.register_tiles(instruction)]
 
     @property
     def width(self) -> int:
@@ -85,15 +86,23 @@ def next_panel(weights: Memory, panel: Expr, panels: int, tile: Expr, tiles: int
     return [Stream(weights, (panel + 1) * size + tile * share, share)] * is_needed
 
 
-class Sums:
-    """A tile's values, from zero. Each of its columns of vectors is a buffer of its own."""
+Factors = Callable[[Expr, int, Expr, Expr], tuple[Expr, ...]]
+"""Takes a row, a vector, a lane and a term. Gives the input, and the weight or what it is made."""
 
-    def __init__(self, code: CpuBuilder, tile: Tile) -> None:
+
+class Sums:
+    """A tile's values. Each of its columns of vectors is a buffer of its own."""
+
+    def __init__(
+        self, code: CpuBuilder, tile: Tile, start: Callable[[Expr, int, Expr], Expr] | None = None
+    ) -> None:
+        """They begin at `start(row, vector, lane)`, or at zero."""
         self.code, self.tile, dtype = code, tile, tile.instruction.summed
         self._columns = [code.local(tile.rows * tile.lanes, dtype) for _ in range(tile.vectors)]
-        for column in self._columns:
+        for j, column in enumerate(self._columns):
             with code.unrolled(tile.rows) as row, code.lanes(tile.lanes) as lane:
-                code.set(column, row * tile.lanes + lane, tir.const(0, dtype))
+                value = start(row, j, lane) if start else tir.const(0, dtype)
+                code.set(column, row * tile.lanes + lane, value)
 
     def __call__(self, row: Expr, vector: int, lane: Expr) -> Expr:
         return self._columns[vector][row * self.tile.lanes + lane]
@@ -108,34 +117,41 @@ class Sums:
         total = self(row, vector, lane) + a * b
         self.code.set(self._columns[vector], row * self.tile.lanes + lane, total)
 
-    def add_step(self, row: Expr, factors: Callable[[int, Expr, Expr], tuple[Expr, Expr]]) -> None:
-        """One instruction for each vector of a row. `factors` takes a vector, a lane and a term.
-
-        A tile that is narrower than the intrinsic gets the same arithmetic in plain code.
-        """
-        code, tile, op = self.code, self.tile, self.tile.instruction
-        if not op.intrinsic or tile.lanes != op.lanes:
-            with code.lanes(tile.lanes) as lane:
+    def add_step(self, factors: Factors, op: Instruction) -> None:
+        """One instruction for each vector of the tile."""
+        code, tile = self.code, self.tile
+        if not op.intrinsic:
+            with code.unrolled(tile.rows) as row, code.lanes(tile.lanes) as lane:
                 for j, term in product(range(tile.vectors), range(op.terms)):
-                    self.add(row, j, lane, *factors(j, lane, term))
+                    self.add(row, j, lane, *factors(row, j, lane, term))
             return
 
-        left, right = op.multiplied
-
-        def add_vector(j: int) -> None:
+        def weights_of(j: int) -> list[Vector]:
             # The first lane's terms run on into the other lanes' weights.
-            x = code.vector(op.terms, lambda t: factors(j, 0, t)[0].astype(left))
-            w = code.vector(op.lanes * op.terms, lambda t: factors(j, 0, t)[1].astype(right))
-            # One lane's terms are one word, which the CPU broadcasts as it loads.
-            word = tir.reinterpret(f"int{8 * op.terms * itemsize(left)}", whole(x))
-            operands = tir.reinterpret(f"{left}x{w.lanes}", tir.Broadcast(word, op.lanes)), whole(w)
-            sums = whole(vector := self.vector(row, j))
-            call = partial(llvm_intrinsic, dtype_of(sums), op.intrinsic)
-            total = call(sums, *operands) if op.accumulates else sums + call(*operands)
-            code.assign(vector.buffer, sums.indices, total)
+            size = op.lanes * op.terms
+            return code.vectors(size, lambda t: as_operands(op, *factors(0, j, 0, t)[1:]))
 
-        for j in range(tile.vectors):
-            add_vector(j)
+        def input_of(row: Expr) -> Vector:
+            return code.vector(op.terms, lambda t: factors(row, 0, 0, t)[0].astype(op.multiplied[0]))
+
+        weights = [*map(weights_of, range(tile.vectors))]
+        with code.unrolled(tile.rows // op.rows) as group:
+            rows = [group * op.rows + i for i in range(op.rows)]
+            inputs = [*map(input_of, rows)]
+            for j, operands in enumerate(weights):
+                FORMS[op.form](code, op, [self.vector(row, j) for row in rows], inputs, operands)
+
+    def transpose(self) -> None:
+        """To or from the order of an instruction that keeps squares of two rows by two lanes."""
+        code, tile, op = self.code, self.tile, self.tile.instruction
+        if op.form != "matrix" or not op.intrinsic:
+            return
+        for j, row in product(range(tile.vectors), range(0, tile.rows, 2)):
+            pair = self.vector(row, j), self.vector(row + 1, j)
+            places = ([(each, lane + k) for each in pair for k in (0, 1)] for lane in (0, 2))
+            halves = [code.gathered(each, 0, op.summed) for each in places]
+            for vector, half in zip(pair, halves, strict=True):
+                code.update(vector, lambda _, new: new, half)
 
     def rows(self, epilogue: Formula) -> AbstractContextManager[Expr]:
         """A loop that is unrolled, and so reads the registers, if the epilogue is short."""
@@ -147,16 +163,18 @@ def accumulate(
     code: CpuBuilder,
     tile: Tile,
     steps: Sequence[Expr],
-    factors: Callable[[Sequence[Expr], Expr, int, Expr, Expr], tuple[Expr, Expr]],
+    factors: Callable[[Sequence[Expr], Expr, int, Expr, Expr], tuple[Expr, ...]],
     streams: Sequence[Stream] = (),
     each_pass: Callable[[Sequence[Expr]], None] = lambda _: None,
+    start: Callable[[Expr, int, Expr], Expr] | None = None,
 ) -> Sums:
     """Sum the products of `factors(step, row, vector, lane, term)`, an input and a weight, over
     nested loops with the extents `steps`. Each step takes the instruction's number of terms.
 
     `each_pass` is called before the innermost loop, with the indices of the others.
     """
-    sums = Sums(code, tile)
+    sums = Sums(code, tile, start)
+    sums.transpose()
     last = max((i for i, n in enumerate(steps) if not isinstance(n, int) or n > 1), default=0)
     step: list[Expr] = []
     with ExitStack() as loops:
@@ -170,8 +188,8 @@ def accumulate(
                     extent = hidden(extent)
             step.append(loops.enter_context(code.loop(extent)))
         _fetched(code, streams, step, steps)
-        with code.unrolled(tile.rows) as i:
-            sums.add_step(i, partial(factors, step, i))
+        sums.add_step(partial(factors, step), tile.instruction)
+    sums.transpose()
     return sums
 
 

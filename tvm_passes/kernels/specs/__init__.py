@@ -1,11 +1,11 @@
 """What a kernel computes, as frozen dataclasses. Nothing here imports TVM."""
 
-from .array import FLOATS, Array, Shape, widened
+from .array import BYTES, FLOATS, Array, Shape, widened
 from .conv import Conv, FusedLayers
 from .copy import Copy
 from .dense import Dense
 from .formula import Formula
-from .number_types import NumberTypes
+from .number_types import NumberTypes, Quantized
 from .pool import Axis, Pool
 from .recurrent import Recurrent
 from .reductions import GlobalPool, InstanceNorm, InstanceNormGrad
@@ -14,3 +14,16 @@ from .window import Window
 
 REDUCTIONS = GlobalPool, InstanceNorm, InstanceNormGrad
 Spec = Conv | Copy | Dense | GlobalPool | InstanceNorm | InstanceNormGrad | Pool | Recurrent
+
+
+def number_type(spec: Spec | FusedLayers) -> str:
+    """For people to read: the type that a kernel takes its input in. Either kind of byte is "int8"."""
+    if isinstance(spec, FusedLayers):
+        return number_type(spec.first)
+    if isinstance(spec, InstanceNormGrad | Recurrent):
+        return ""
+    if isinstance(spec, Conv | Dense):
+        narrow = not spec.quantized and spec.types.stored_weights not in FLOATS
+        return "int8" if spec.quantized else spec.source.dtype + ", int8 weights" * narrow
+    read = max(spec.source.formula.operands, key=lambda array: array.size).dtype
+    return "int8" if read in BYTES else read

@@ -14,6 +14,7 @@ Shape = tuple[int, ...]
 Index: TypeAlias = Any
 """An integer, or an expression for one. A spec only does arithmetic on it."""
 FLOATS = ("float16", "float32", "float64")
+BYTES = ("int8", "uint8")
 
 
 def widened(dtype: str) -> str:

@@ -7,7 +7,7 @@ import numpy as np
 
 from .array import Shape
 from .formula import Formula
-from .number_types import NumberTypes
+from .number_types import NumberTypes, Quantized
 from .reductions import InstanceNorm
 from .source import InsertZeros, Source
 from .window import Window
@@ -31,6 +31,7 @@ class Conv:
     constant_weights: bool = True
     direct_sums: bool = False
     """Whether each output must be the sum of its own products, which rules out Winograd's."""
+    quantized: Quantized | None = None
 
     @property
     def shape(self) -> Shape:
@@ -52,8 +53,14 @@ class Conv:
         return 2 * math.prod(self.shape) * self.depth * self.window.taps // phases
 
     @property
+    def zero(self) -> int:
+        """The value in the source that stands for 0."""
+        return self.quantized.zero if self.quantized else 0
+
+    @property
     def padded(self) -> Source:
-        return self.source.padded(self.window.before, self.window.reach(self.window.output))
+        window = self.window
+        return self.source.padded(window.before, window.reach(window.output), self.zero)
 
 
 def needs_direct_sums(weights: np.ndarray) -> bool:
@@ -66,6 +73,8 @@ def needs_direct_sums(weights: np.ndarray) -> bool:
     least, most = float(weights.min()), float(weights.max())
     if not least < 0 < most:
         return True
+    if weights.dtype.kind == "i":
+        return False  # They are quantized, and the model sees only the scaled sums.
     scale = np.float64(math.ldexp(_SMALL_WHOLE, -math.frexp(max(-least, most))[1]))
     return all(not (each * scale % 1).any() for each in weights)
 

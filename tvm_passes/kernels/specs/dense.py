@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from .array import Shape
 from .formula import Formula
-from .number_types import NumberTypes
+from .number_types import NumberTypes, Quantized
 from .source import Source
 
 
@@ -19,6 +19,7 @@ class Dense:
     types: NumberTypes
     constant_weights: bool = True
     """Constant weights are packed. Others are read as they come, `[depth, columns]`."""
+    quantized: Quantized | None = None
 
     @property
     def shape(self) -> Shape:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from .array import Array
 
@@ -16,6 +16,7 @@ class Step:
 
     `op` is a key of `tir.formulas.OPERATORS`, "cast", or a leaf: "operand" reads the operand
     numbered `value`, "constant" is `value`, and "result" is what the kernel itself computed.
+    "round" gives the whole number nearest to a float32 under 2**22, ties to even, plus `value`.
     """
 
     op: str
@@ -50,6 +51,19 @@ class Formula:
     @property
     def dtype(self) -> str:
         return self.steps[-1].dtype
+
+    def less(self, zero: int, dtype: str) -> Formula:
+        """This formula of whole numbers, less `zero`, in a `dtype` that holds the difference."""
+        if not zero and dtype == self.dtype:
+            return self
+        *steps, last = self.steps
+        if last.op == "round":
+            return replace(self, steps=(*steps, replace(last, dtype=dtype, value=last.value - zero)))
+        end, wide = len(self.steps), dtype if dtype in ("float32", "int32") else "int16"
+        steps += last, Step("cast", wide, (end - 1,))
+        if zero:
+            steps += Step("constant", wide, value=-zero), Step("add", wide, (end, end + 1))
+        return replace(self, steps=(*steps, Step("cast", dtype, (len(steps) - 1,))))
 
     @property
     def operations(self) -> int:

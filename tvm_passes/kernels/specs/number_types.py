@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from .array import widened
+import numpy as np
+
+from .array import BYTES, widened
 
 _FLOAT32_TERMS = 1 << 16
 """Longer sums are taken in float64, since the error of a running sum grows with its length."""
@@ -29,3 +31,42 @@ class NumberTypes:
     @property
     def input(self) -> str:
         return self.multiplied[0]
+
+    @property
+    def has_narrow_weights(self) -> bool:
+        """Whether a kernel must widen the weights that it reads."""
+        return self.stored_weights != self.multiplied[1]
+
+
+@dataclass(frozen=True)
+class Quantized:
+    """A layer that computes `bias + sum((x - zero) * w)` exactly, in int32.
+
+    `x - zero` and `w` lie within ±255, and the weights and the bias are constants. The kernel takes
+    the bias after the weights, with whatever else its instruction needs added to it.
+    """
+
+    zero: int
+    sum_bits: int
+    """For any input, the magnitude of the sum, and of each part of it, fits so many bits."""
+    total_bits: int
+    """The same with the bias."""
+
+    @staticmethod
+    def of(dtype: str, zero: int, weights: np.ndarray, bias: np.ndarray) -> Quantized:
+        largest = largest_sums(dtype, zero, weights)
+        totals = largest + np.abs(bias.astype(np.int64))
+        return Quantized(zero, int(largest.max()).bit_length(), int(totals.max()).bit_length())
+
+    @property
+    def is_exact_in_float32(self) -> bool:
+        return self.total_bits <= np.finfo(np.float32).nmant + 1
+
+
+def largest_sums(dtype: str, zero: int, weights: np.ndarray) -> np.ndarray:
+    """The most that `abs(sum((x - zero) * w))` can be for each output channel, which is axis 0."""
+    low, high = (np.iinfo(dtype).min, np.iinfo(dtype).max) if dtype in BYTES else (-255, 255)
+    rows = weights.reshape(len(weights), -1)
+    up, down = (side(rows, 0).sum(1, dtype=np.int64) for side in (np.maximum, np.minimum))
+    above, below = high - zero, zero - low
+    return np.maximum(up * above - down * below, up * below - down * above)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from ...sizes import ceil_div
-from .array import FLOATS, Array, Index, Shape, widened
+from .array import BYTES, FLOATS, Array, Index, Shape, widened
 from .formula import Formula
 from .reductions import GlobalPool
 from .source import Source
@@ -15,7 +15,7 @@ from .window import Window
 _FLOAT32_TERMS = 1 << 10
 """Longer sums are taken in float64: terms of one sign round the same way every time."""
 
-POOL_DTYPES = {"average": FLOATS, "max": (*FLOATS, "int8", "uint8")}
+POOL_DTYPES = {"average": FLOATS, "max": (*FLOATS, *BYTES)}
 """What each kind of pool takes."""
 
 

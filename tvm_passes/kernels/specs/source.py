@@ -113,6 +113,11 @@ class Source:
     def then(self, remap: Remap) -> Source:
         return replace(self, remaps=(*self.remaps, remap))
 
+    def less(self, zero: int, dtype: str) -> Source:
+        """As `Formula.less`, for the borders too."""
+        remaps = tuple(replace(remap, fill=remap.fill - zero) for remap in self.remaps)
+        return replace(self, formula=self.formula.less(zero, dtype), remaps=remaps)
+
     def padded(self, before: Sequence[int], spatial: Sequence[int], fill: float = 0) -> Source:
         """This source with `before` of `fill` in front, and enough behind to reach `spatial`."""
         axes = zip(before, spatial, self.shape[2:], strict=True)

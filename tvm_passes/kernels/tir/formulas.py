@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from ..._tvm import Expr, index, tir
-from ..specs import Array, Formula, Remap, Shape, Source, widened
+from ..specs import FLOATS, Array, Formula, Remap, Shape, Source, widened
 from ..specs.source import InsertZeros, Repeat, Subsample
 from . import functions as fn
 from .builder import Builder, Memory
@@ -35,9 +35,15 @@ OPERATORS: dict[str, Callable[..., Expr]] = {
     "relu": lambda x: fn.at_least(x, 0),
     "at_least": fn.at_least,
     "at_most": fn.at_most,
+    "above": lambda x, bound: tir.Select(x > bound, x, bound),
     "leaky_relu": lambda x, slope: tir.Select(x < 0, x * slope, x),
 }
-"""Each takes and returns values of the `widened` dtype."""
+"""Each takes and returns values of the `widened` dtype. "above" is "at_least", but for NaN, which
+it makes the bound."""
+
+
+def _constant(value: float, dtype: str) -> Expr:
+    return tir.const(value if dtype in FLOATS else int(value), dtype)
 
 
 def evaluate(
@@ -49,14 +55,20 @@ def evaluate(
     for number, step in enumerate(formula.steps):
         dtype, args = widened(step.dtype), [values[arg] for arg in step.args]
         if step.op == "constant":
-            values.append((tir.const if step.value else hidden_zero)(step.value, dtype))
+            is_float_zero = not step.value and dtype in FLOATS
+            values.append((hidden_zero if is_float_zero else _constant)(step.value, dtype))
             continue
         if step.op == "operand":
             value = operands[int(step.value)].read(point)
         elif step.op == "result":
             value = result.astype(dtype)
         elif step.op == "cast":
-            value = args[0].astype(step.dtype).astype(dtype)
+            # A kernel may have summed whole numbers as floats, and then nothing is converted.
+            source = formula.steps[step.args[0]]
+            is_sum = (source.op, source.dtype) == ("result", "int32")
+            value = (result if is_sum else args[0]).astype(step.dtype).astype(dtype)
+        elif step.op == "round":
+            value = fn.whole_number(args[0], int(step.value), dtype)
         else:
             value = OPERATORS[step.op](*args)
         # An operator may mention its argument twice; a name keeps the tree linear.
@@ -124,5 +136,5 @@ def read_source(source: Source, operands: Sequence[Memory], point: Point) -> Exp
     origin, guards = locate(source, point)
     value = evaluate(source.formula, operands, origin)
     for inside, fill in reversed(guards):
-        value = tir.if_then_else(inside, value, tir.const(fill, widened(source.dtype)))
+        value = tir.if_then_else(inside, value, _constant(fill, widened(source.dtype)))
     return value

@@ -18,6 +18,7 @@ _LN2_HIGH = 355 / 512
 """Near ln 2, and short enough for its product with any exponent to be exact."""
 _ROUNDING = 1.5 * 2**23
 """Adding it rounds a float32 to a whole number, which is then in the low bits."""
+_ROUNDING_BITS = 0x4B400000
 
 
 def _fit(function: Callable[[float], float], low: float, high: float, degree: int) -> list[float]:
@@ -40,6 +41,18 @@ def like(value: Expr, x: Expr) -> Expr:
 def rounded(value: Expr, dtype: str) -> Expr:
     """`value` as `dtype`. Few CPUs convert between float16 and float64 in one step."""
     return value.astype(widened(dtype_of(value))).astype(widened(dtype)).astype(dtype)
+
+
+def whole_number(x: Expr, offset: int, dtype: str) -> Expr:
+    """`round(x) + offset`, ties to even, for a float32 under 2**22.
+
+    An add rounds it. Unlike a conversion, that is one vector instruction on every CPU.
+    """
+    if dtype == "float32":
+        return let(x + _ROUNDING, lambda biased: biased + (offset - _ROUNDING))
+    even = offset - offset % 2
+    bits = tir.reinterpret("int32", x + (_ROUNDING + even))
+    return (bits + (offset - even - _ROUNDING_BITS)).astype(dtype)
 
 
 def at_least(x: Expr, bound: Expr) -> Expr:
@@ -126,7 +139,7 @@ def exp(x: Expr) -> Expr:
         near_one = _exp_of_rest(x, n)
         # Two factors reach infinity and the subnormals. The sum has `n` in its low bits: a cast
         # has no value for NaN, and qemu 7 crashes on one of RISC-V vectors.
-        whole = tir.reinterpret("int32", n + _ROUNDING) - 0x4B400000
+        whole = tir.reinterpret("int32", n + _ROUNDING) - _ROUNDING_BITS
         return let(whole, lambda k: near_one * _power_of_two(k >> 1) * _power_of_two(k - (k >> 1)))
 
     def reduced(x: Expr) -> Expr:

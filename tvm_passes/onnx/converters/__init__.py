@@ -20,6 +20,7 @@ from . import (
     sorting,
 )
 from .layers import norms, products, recurrent, resize, sampling, suppression, windows
+from .quantized import standard
 
 _IN_C = ("Acos", "Acosh", "Asin", "Asinh", "Atan", "Atanh", "Cosh", "Expm1", "Log1p", "Sinh", "Tan")
 
@@ -42,6 +43,7 @@ CONVERTERS: dict[str, Callable[[Node], Value | list[Value]]] = {
     "ConcatFromSequence": sequences.concat,
     "ConstantOfShape": shapes.constant_of_shape,
     "Conv": windows.conv,
+    "ConvInteger": standard.integer_conv,
     "ConvTranspose": windows.conv_transpose,
     "CumProd": reductions.cumulative(relax.op.cumprod),
     "CumSum": reductions.cumulative(relax.op.cumsum),
@@ -79,7 +81,7 @@ CONVERTERS: dict[str, Callable[[Node], Value | list[Value]]] = {
     "LpPool": windows.lp_pool,
     "LRN": norms.local_response_norm,
     "MatMul": products.matmul,
-    "MatMulInteger": products.integer_matmul,
+    "MatMulInteger": standard.integer_matmul,
     "Max": arithmetic.variadic(relax.op.maximum),
     "MaxPool": windows.max_pool,
     "MaxRoiPool": sampling.max_roi_pool,
@@ -98,6 +100,8 @@ CONVERTERS: dict[str, Callable[[Node], Value | list[Value]]] = {
     "Pad": slicing.pad,
     "Pow": arithmetic.power,
     "PRelu": activations.prelu,
+    "QLinearConv": standard.conv,
+    "QLinearMatMul": standard.matmul,
     "QuantizeLinear": quantization.quantize,
     "Range": shapes.arange,
     "Reshape": shapes.reshape,
@@ -140,6 +144,6 @@ EXPLAINING = {
     *("AveragePool", "BatchNormalization", "Conv", "ConvTranspose", "Expand", "Gemm"),
     *("GlobalAveragePool", "GlobalMaxPool", "GRU", "InstanceNormalization", "LSTM", "MaxPool"),
     *("NonMaxSuppression", "OneHot", "Pad", "Range", "Reshape", "Resize", "RNN", "Slice"),
-    *("TopK", "Upsample"),
+    *("ConvInteger", "QLinearConv", "TopK", "Upsample"),
 }
 """Operators whose converters check shapes, and explain a bad one better than ONNX's inference."""

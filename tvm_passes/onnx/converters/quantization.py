@@ -2,26 +2,102 @@
 
 from __future__ import annotations
 
+import math
+
 import numpy as np
+import onnx_ir as ir
 from tvm import relax
 
 from ..._tvm import Expr, tir
 from ...fold.affine import along
+from ...kernels.specs import BYTES
 from ...kernels.tir import functions as fn
 from ...relax.values import NARROW_FLOATS, cast
-from ..node import Node, Value, int64, take
+from ..node import Node, Value, const, int64, take
 from .casts import readable
 
 op = relax.op
 _QUANTIZED = ("int8", "uint8", "int16", "uint16")
 
+_LAYERS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
+_STORED_AS = {"int2": "int8", "uint2": "uint8", "int4": "int8", "uint4": "uint8", "int32": "int32"}
+_STORED_AS |= {dtype: dtype for dtype in BYTES}
 
-def _spread(node: Node, i: int) -> relax.Expr:
+
+def check_parameters(node: Node, dtype: str) -> None:
+    """Check inputs 1 and 2, the scale and the zero point of a tensor that is quantized to `dtype`."""
+    if isinstance(scale := node.values[1], np.ndarray):
+        scale = scale.astype(np.float64)
+        if (bad := scale[~((scale > 0) & np.isfinite(scale))]).size:
+            raise node.error(f"has a scale of {bad[0]:g}, but a scale must be finite and above 0")
+    if not node.has(2):
+        return
+    if node.dtype(2) != dtype:
+        raise node.error(f"has a zero point of type {node.dtype(2)}, for a tensor of {dtype}")
+    if node.shape(1) != node.shape(2) and not (_is_scalar(node, 1) and _is_scalar(node, 2)):
+        raise node.error(f"has a scale of shape {node.shape(1)}, but a zero point of {node.shape(2)}")
+
+
+def output_dtype(node: Node) -> str:
+    """What a node that quantizes makes."""
+    return node.dtype_attribute("output_dtype", node.dtype(2) if node.has(2) else "uint8")
+
+
+def _is_scalar(node: Node, i: int) -> bool:
+    return node.shape(i) in ((), (1,))
+
+
+def _axis(node: Node, axis: int | None) -> int:
+    if axis is None:
+        axis = node.attribute("axis", 1)
+    return node.axis(axis) if node.rank(0) != 1 else 0
+
+
+def _constants(node: Node, dtype: str) -> tuple[relax.Expr, relax.Expr] | None:
+    """The scale and the zero point as Relax's own operators take them, if the kernels can."""
+    scale, shape = node.values[1], () if _is_scalar(node, 1) else node.shape(1)
+    if not isinstance(scale, np.ndarray) or scale.dtype != np.float32 or not node.is_constant(2):
+        return None
+    if node.attribute("block_size") or not node.is_static(0) or not math.prod(node.shape(0)):
+        return None
+    zero = np.asarray(node.values[2] if node.has(2) else np.zeros(shape))
+    return const(scale.reshape(shape), np.float32), const(zero.reshape(shape), dtype)
+
+
+def is_for_layers(value: ir.Value) -> bool:
+    """Whether only convolutions and dense layers read `value`, as their weights or their bias."""
+
+    def takes(user: ir.Node, i: int) -> bool:
+        if user.op_type in ("Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze"):
+            return is_for_layers(user.outputs[0])
+        makers = (x.producer() for x in user.inputs if x is not None)
+        is_bias = user.op_type == "Add" and any(m and m.op_type in _LAYERS for m in makers)
+        return is_bias or (user.op_type in _LAYERS and i > 0)
+
+    return not value.is_graph_output() and all(takes(*use) for use in value.uses())
+
+
+def stored_weights(node: Node, axis: int | None = None) -> relax.Expr | None:
+    """A constant that is dequantized, left as whole numbers for the layer that takes it."""
+    values, dtype = node.values[0], _STORED_AS.get(node.dtype(0))
+    if not isinstance(values, np.ndarray) or not dtype or not values.ndim:
+        return None
+    if node.dtype_attribute("output_dtype", "float32") != "float32":
+        return None
+    if not (given := _constants(node, dtype)):
+        return None
+    axis = 0 if _is_scalar(node, 1) else _axis(node, axis)
+    if not _is_scalar(node, 1) and node.shape(1) != values.shape[axis : axis + 1]:
+        return None
+    return op.dequantize(const(values, dtype), *given, axis)
+
+
+def _spread(node: Node, i: int, axis: int | None = None) -> relax.Expr:
     """A scale or a zero point, in a shape that broadcasts to the first input's."""
     (x, _), sizes, block = readable(node, i), node.shape(i), node.attribute("block_size", 0)
     if not block and sizes in ((), (1,)):
         return op.reshape(x, ())
-    axis = node.axis(node.attribute("axis", 1)) if node.rank(0) != 1 else 0
+    axis = _axis(node, axis)
     node.settle({} if block else {axis: sizes[0]})
     wanted = list(node.shape(0) if block else node.dims(0)[axis : axis + 1])
     if block > 0:
@@ -47,11 +123,18 @@ def _quantized(node: Node, ratio: relax.Expr, zero: relax.Expr, to: str) -> rela
     return node.map("quantize", saturated, ratio, zero)
 
 
+def _per_tensor(node: Node, dtype: str) -> tuple[relax.Expr, relax.Expr] | None:
+    """The constants of an 8-bit activation that has one scale, which is what the kernels take."""
+    is_activation = dtype in BYTES and not node.is_constant(0) and node.rank(0) > 0
+    return _constants(node, dtype) if is_activation and _is_scalar(node, 1) else None
+
+
 def quantize(node: Node) -> relax.Expr:
-    to = node.dtype(2) if node.has(2) else node.dtype_attribute("output_dtype", "uint8")
-    if to not in _QUANTIZED:
+    if (to := output_dtype(node)) not in _QUANTIZED:
         raise node.error(f"can make {to} only of a constant")
     precision = node.dtype_attribute("precision", node.dtype(1))
+    if node.dtype(0) == precision == "float32" and (given := _per_tensor(node, to)):
+        return op.quantize(node.input(0), *given, 0, to)
 
     def rounded(x: relax.Expr) -> relax.Expr:
         return op.astype(op.astype(x, precision), "float32") if precision in NARROW_FLOATS else x
@@ -61,8 +144,11 @@ def quantize(node: Node) -> relax.Expr:
     return _quantized(node, ratio, _spread(node, 2) if node.has(2) else int64(0), to)
 
 
-def dequantize(node: Node) -> relax.Expr:
-    given = [_spread(node, i) for i in (1, 2) if node.has(i)]
+def dequantize(node: Node, axis: int | None = None) -> relax.Expr:
+    to = node.dtype_attribute("output_dtype", node.dtype(1))
+    if to == "float32" and (constants := _per_tensor(node, node.dtype(0))):
+        return op.dequantize(node.input(0), *constants, 0)
+    given = [_spread(node, i, axis) for i in (1, 2) if node.has(i)]
     x, own = readable(node, 0)
     exact = "int32" if "int" in own else own
 
@@ -71,7 +157,7 @@ def dequantize(node: Node) -> relax.Expr:
         return q.astype("float32") * scale
 
     y = node.map("dequantize", scaled, x, *given)
-    return cast(y, "float32", node.dtype_attribute("output_dtype", node.dtype(1)))
+    return cast(y, "float32", to)
 
 
 def dynamic_quantize(node: Node) -> list[Value]:

@@ -7,6 +7,7 @@ from tvm import relax
 
 from ..._tvm.nodes import operator
 from ...fold.affine import along
+from ...kernels.specs import BYTES, FLOATS
 from ...kernels.specs.source import REPEATING_MODES
 from ..constants import to_relax
 from ..graph import Graph, rule_pass
@@ -32,7 +33,9 @@ def _constant(graph: Graph, var: relax.Var) -> relax.Expr | None:
 
 def _nearest_resize(graph: Graph, var: relax.Var) -> relax.Expr | None:
     call = graph.call(var, "resize2d", "resize3d")
-    if not call or not is_static(call.args[0]) or not is_static(var, [str(call.args[0].ty.dtype)]):
+    if not call or not is_static(call.args[0], (*FLOATS, *BYTES)):
+        return None
+    if not is_static(var, [str(call.args[0].ty.dtype)]):
         return None
     a, y = call.attrs, call.args[0]
     roundings = REPEATING_MODES.get(str(a.coordinate_transformation_mode), ())

@@ -58,6 +58,12 @@ def _elementwise(graph: Graph, call: Call, twin: Twin) -> relax.Expr:
     return relax.Call(call.op, args, call.attrs)
 
 
+def _per_tensor(graph: Graph, call: Call, twin: Twin) -> relax.Expr | None:
+    x, *parameters = call.args
+    is_scalar = all(getattr(each.ty, "ndim", 0) == 0 for each in parameters)
+    return relax.Call(call.op, [twin(x), *parameters], call.attrs) if is_scalar else None
+
+
 def _along_one_axis(graph: Graph, call: Call, twin: Twin) -> relax.Expr | None:
     (x, *others), a = call.args, call.attrs
     if a.axis is None or call.ty.ndim != x.ty.ndim:
@@ -121,10 +127,12 @@ _ELEMENTWISE = (
     *(*OPERATORS, "astype", "clip", "leakyrelu", "gelu_tanh", "softplus", "floor", "round"),
     *("where", "equal", "less", "less_equal", "greater", "greater_equal"),
 )
+_QUANTIZING = ("quantize", "dequantize")
 _REDUCTIONS = ("max", "mean", "min", "sum", "variance")
 _RULES: dict[str, Callable[[Graph, Call, Twin], relax.Expr | None]] = {
     **dict.fromkeys(_ELEMENTWISE, _elementwise),
     **dict.fromkeys(("log_softmax", "prelu", "repeat", "softmax", "take"), _along_one_axis),
+    **dict.fromkeys(_QUANTIZING, _per_tensor),
     **dict.fromkeys(_REDUCTIONS, _reduction),
     **dict.fromkeys(RESHAPES, _reshape),
     **dict.fromkeys(("resize2d", "resize3d"), _resize),
@@ -196,7 +204,7 @@ class _Twins:
         if any(static_shape(x.ty) is None or x.ty.ndim > rank for x in operands):
             return None
         # An activation after the last layer costs no transpose, and can join that layer.
-        is_free = call.name in _ELEMENTWISE and all(
+        is_free = call.name in (*_ELEMENTWISE, *_QUANTIZING) and all(
             x in twins or graph.constant(x) is not None for x in operands
         )
         if var not in self.wanted and not (is_free and self._feeds_only_elementwise(paired)):
@@ -214,4 +222,5 @@ class _Twins:
 
     def _feeds_only_elementwise(self, values: list[relax.Expr]) -> bool:
         users = (user for x in values for user in self.graph.users[x])
-        return all(user is not None and self.graph.call(user, *_ELEMENTWISE) for user in users)
+        names = *_ELEMENTWISE, *_QUANTIZING
+        return all(user is not None and self.graph.call(user, *names) for user in users)

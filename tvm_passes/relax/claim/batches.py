@@ -15,14 +15,16 @@ from tvm import relax
 
 from ...fusion.graph import Movement
 from ...kernels.cpu.machine import Machine
+from ...kernels.specs import BYTES, FLOATS
 from ..graph import Call, Graph, function_pass, map_blocks
 from ..lower import concat_views
 from ..op_names import CONVS, RESHAPES, TRANSPOSED_CONVS
-from ..values import ints, is_static, nbytes, shape
+from ..values import dtype, ints, is_static, nbytes, shape
 from .operators import Reader
 
 _MOST_SLICES = 32
 """Each slice adds its own calls to the program."""
+_DTYPES = (*FLOATS, *BYTES, "int16", "int32")
 
 _TOUCHED: dict[str, Callable[[Call], Sequence[int]]] = {
     **dict.fromkeys(RESHAPES, lambda _: ()),
@@ -53,10 +55,10 @@ class _Slicer:
     def images(self, binding: relax.Binding) -> int:
         """The size of the batch, or 0 unless each image's result depends on that image alone."""
         graph, var = self.graph, binding.var
-        if var not in graph.calls or not is_static(var) or var.ty.ndim < 2:
+        if var not in graph.calls or not is_static(var, _DTYPES) or var.ty.ndim < 2:
             return 0
         call, inputs, count = graph.calls[var], graph.inputs[var], shape(var)[0]
-        if count == 1 or not all(is_static(x) and shape(x)[:1] == (count,) for x in inputs):
+        if count == 1 or not all(is_static(x, _DTYPES) and shape(x)[:1] == (count,) for x in inputs):
             return 0
         op = self.reader.operator(var)
         if isinstance(op, tuple) or call.name == "concat":
@@ -88,16 +90,18 @@ class _Slicer:
 
     def worth_slicing(self, run: list[relax.Var], count: int) -> int:
         """How many operators of `run` to slice. The last is never in the middle of an epilogue."""
-        graph, sizes = self.graph, [nbytes(var) for var in run]
+        graph, is_quantized = self.graph, any(dtype(var) in BYTES for var in run)
+        # What lies between 8-bit tensors is inside kernels, and is no place to end.
+        sizes = [0 if is_quantized and dtype(var) not in BYTES else nbytes(var) for var in run]
         if max(sizes) <= 2 * self.cache_bytes:
             return 0
         large = [
             i
             for i, (var, size) in enumerate(zip(run, sizes, strict=True))
-            if size > max(1, count / 8) * self.cache_bytes or graph.call(var, "concat")
+            if size > max(1, count / 8) * self.cache_bytes or (size and graph.call(var, "concat"))
         ]
         end = large[-1] + 1 if large else 0
-        while 0 < end < len(run) and isinstance(self.reader.operator(run[end]), tuple):
+        while not is_quantized and 0 < end < len(run) and isinstance(self.reader.operator(run[end]), tuple):
             end += 1
         convs = sum(bool(graph.call(var, *CONVS, *TRANSPOSED_CONVS)) for var in run[:end])
         return end if convs > 1 else 0

@@ -9,12 +9,13 @@ from tvm import relax
 
 from ...fusion import anchors
 from ...fusion.graph import Anchor, Movement, Node, Term, elementwise
-from ...kernels.specs import FLOATS, Array, Formula, GlobalPool, Pad, Remap, Source, Window
-from ...kernels.specs.pool import POOL_DTYPES, adaptive_axes, pool_spec, sliding_axes
+from ...kernels.specs import BYTES, FLOATS, Array, Formula, GlobalPool, Pad, Remap, Source, Window
+from ...kernels.specs.pool import adaptive_axes, pool_spec, sliding_axes
 from ...kernels.specs.source import Repeat
 from ...kernels.tir.formulas import OPERATORS
 from ..graph import Call, Graph
 from ..op_names import ADAPTIVE_POOLS, AVERAGE_POOLS, CONVS, MAX_POOLS, PAD_MODES, TRANSPOSED_CONVS
+from ..quantized import WEIGHTS, IntegerLayer, per_tensor
 from ..values import are_spatial, dtype, ints, is_static, shape, spatial_letters, static_shape
 from .movements import MOVEMENTS, Write
 
@@ -25,6 +26,13 @@ _SPELLED: dict[str, Callable[..., Term]] = {
     "leakyrelu": lambda attrs, x: ("leaky_relu", x, float(attrs.alpha)),
 }
 """The other keys of `OPERATORS` are Relax's own names."""
+_SUMS = ("int16", "int32")
+_INTEGER_TERMS = {
+    "astype": ((*BYTES, *_SUMS), (*_SUMS, "float32")),
+    **dict.fromkeys(("add", "subtract", "multiply"), (_SUMS, _SUMS)),
+}
+"""The arithmetic around an integer layer: the dtypes that each operator may take, and make."""
+_ON_BYTES = (*MAX_POOLS, "concat", "pad", "repeat", "strided_slice", "take")
 
 
 class Reader:
@@ -46,15 +54,26 @@ class Reader:
         is_in_order = isinstance(node.op, Anchor | Remap)
         inputs = binding.value.args if is_in_order else relax.analysis.free_vars(binding.value)
         node.inputs = [*map(self.node, inputs)]
+        if isinstance(node.op, Anchor) and (layer := IntegerLayer.of(self.graph, var)):
+            node.inputs = [self.node(layer.input)]
         return node
 
     def operator(self, var: relax.Var) -> Anchor | Term | Remap | Movement | None:
         call = self.graph.calls.get(var)
-        dtypes = POOL_DTYPES["max"] if call and call.name in MAX_POOLS else FLOATS
-        if not call or not is_static(var, dtypes):
+        if not call:
             return None
+        if layer := IntegerLayer.of(self.graph, var):
+            x = self.node(layer.input).array
+            anchor = _READERS[layer.call.name](self, layer.call, x)
+            return anchors.quantized(anchor, layer.zero, layer.bias) if isinstance(anchor, Anchor) else None
+        if call.name in ("quantize", "dequantize"):
+            found = per_tensor(self.graph, var)
+            return (call.name, self.node(call.args[0]), found.scale, float(found.zero)) if found else None
         if call.name in _SPELLED or call.name in OPERATORS:
-            return self._term(call)
+            return self._term(var, call)
+        dtypes = (*FLOATS, *BYTES) if call.name in _ON_BYTES else FLOATS
+        if not is_static(var, dtypes):
+            return None
         is_read = call.name in MOVEMENTS or call.name in _READERS
         inputs = self.graph.data_inputs(call) if is_read else []
         if not inputs or not all(is_static(x, dtypes) for x in inputs):
@@ -65,7 +84,7 @@ class Reader:
         reader = _READERS.get(call.name)
         return reader(self, call, self.node(inputs[0]).array) if reader else None
 
-    def _term(self, call: Call) -> Term | None:
+    def _term(self, var: relax.Var, call: Call) -> Term | None:
         def operand(x: relax.Expr) -> Node | float:
             if isinstance(x, tvm.tirx.IntImm | tvm.tirx.FloatImm):
                 return float(x.value)
@@ -74,7 +93,10 @@ class Reader:
 
         args = [*map(operand, call.args)]
         tensors = [x.origin for x in args if isinstance(x, Node)]
-        if not tensors or not all(map(is_static, tensors)):
+        taken, made = _INTEGER_TERMS.get(call.name, ((), ()))
+        is_float = all(map(is_static, (var, *tensors)))
+        is_whole = is_static(var, made) and all(is_static(x, taken) for x in tensors)
+        if not tensors or not (is_float or is_whole):
             return None
         if call.name in _SPELLED:
             return _SPELLED[call.name](call.attrs, *args)
@@ -93,12 +115,20 @@ def _window(call: Call, kernel: Sequence[int]) -> Window:
     return Window(tuple(kernel), *geometry, shape(call)[2:])
 
 
+def _takes(call: Call, x: Array, w: Node) -> bool:
+    """Whether a kernel takes a layer's dtypes. Only an `IntegerLayer` comes with whole numbers."""
+    if x.dtype not in FLOATS:
+        return True
+    is_quantized = x.dtype == "float32" and w.constant is not None and is_static(w.origin, WEIGHTS)
+    return dtype(call) == x.dtype and (is_quantized or is_static(w.origin, [x.dtype]))
+
+
 def _conv(reader: Reader, call: Call, x: Array) -> Anchor | None:
     w, is_transposed = reader.node(call.args[1]), call.name in TRANSPOSED_CONVS
     order = ("IO" if is_transposed else "OI") + spatial_letters(len(x.shape) - 2)
     if not _channels_first(call, "data_layout", "out_layout") or call.attrs.kernel_layout != order:
         return None
-    if not is_static(w.origin, [x.dtype]) or dtype(call) != x.dtype:
+    if not _takes(call, x, w):
         return None
     geometry = int(call.attrs.groups), _window(call, w.array.shape[2:])
     if not is_transposed:
@@ -107,9 +137,8 @@ def _conv(reader: Reader, call: Call, x: Array) -> Anchor | None:
 
 
 def _dense(reader: Reader, call: Call, x: Array) -> Anchor | None:
-    w = call.args[1]
-    is_matrix = is_static(w, [x.dtype]) and w.ty.ndim == 2 and dtype(call) == x.dtype
-    return anchors.dense(x, reader.node(w)) if is_matrix else None
+    w = reader.node(call.args[1])
+    return anchors.dense(x, w) if _takes(call, x, w) and len(w.array.shape) == 2 else None
 
 
 def _pool(_: Reader, call: Call, x: Array) -> Anchor | None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import filterfalse
 
 import numpy as np
@@ -14,7 +14,7 @@ from ...fusion.graph import Node
 from ...fusion.plan import Launch, Move, Relayout, Tensor, plan
 from ...kernels.backends import Backend
 from ...kernels.kernel import KernelCall
-from ...kernels.specs import Copy, Source
+from ...kernels.specs import Copy, Source, number_type
 from ..constants import to_relax
 from ..graph import Graph, function_pass, map_blocks
 from ..values import cast
@@ -29,6 +29,15 @@ def claim(backend: Backend, log: list[KernelCall]) -> tvm.transform.Pass:
         return map_blocks(graph.function, _Writer(graph, builder, backend, log).block)
 
     return function_pass("Claim", rewrite)
+
+
+def _needed(nodes: Sequence[Node]) -> list[Node]:
+    """Less the operators that an integer layer has taken in."""
+    needed = {node for node in nodes if node.escapes}
+    for node in reversed(nodes):
+        if node in needed:
+            needed.update(node.inputs)
+    return [node for node in nodes if node in needed]
 
 
 class _Writer:
@@ -47,7 +56,7 @@ class _Writer:
             return
         reader = Reader(self.graph)
         bindings = {reader.read(binding): binding for binding in block.bindings}
-        for step in plan(list(bindings), self.backend):
+        for step in plan(_needed(list(bindings)), self.backend):
             if isinstance(step, Node):
                 yield bindings[step]
             else:
@@ -75,7 +84,8 @@ class _Writer:
         names = (str(x.origin.name) for x in step.members if isinstance(x.origin, relax.Var))
         layers = tuple(dict.fromkeys(filterfalse(_UNNAMED.fullmatch, names)))
         operations = getattr(step.spec, "operations", 0)
-        call = KernelCall(function.name_hint, kernel.name, layers, operations, kernel.plan)
+        about = layers, operations, kernel.plan, number_type(step.spec)
+        call = KernelCall(function.name_hint, kernel.name, *about)
         self.log.append(call)
         args = relax.Tuple([*map(self.argument, step.args)])
         return relax.call_tir(function, args, relax.TensorType(array.stored_shape, array.dtype))

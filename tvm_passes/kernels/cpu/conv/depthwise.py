@@ -18,9 +18,11 @@ from ...specs import Array, Conv, Shape
 from ...tir.builder import Memory, Vector
 from ...tir.formulas import Output
 from ...tir.indexing import Lane, Point, clamped, tile_start
+from .. import quantized
 from ..builder import CpuBuilder
 from ..machine import Machine
 from ..microkernel import Sums, Tile
+from ..panels import Panel, panel
 from ..tasks import keeps_cores_busy
 from .cache_tiles import cache_tiles, corner_of, grid_of, shared_cycles
 from .direct_plan import Plan
@@ -39,8 +41,9 @@ class Depthwise:
     """The geometry and the tiles of a depthwise convolution."""
 
     def __init__(self, conv: Conv, machine: Machine) -> None:
+        instruction = quantized.one_term(conv, machine)
+        conv = quantized.lowered(conv, instruction)
         self.conv, self.window, self.spatial = conv, conv.window, conv.window.output
-        instruction = machine.instruction(conv.types)
         self.lanes = conv.source.block if conv.source.block > 1 else instruction.lanes
         self.output = Array(conv.shape, conv.epilogue.dtype, self.lanes)
         self.run = ceil_div(self.spatial[-1], ceil_div(self.spatial[-1], _RUN))
@@ -54,7 +57,8 @@ class Depthwise:
         conv, blocks = self.conv, self.output.blocks
         split = (blocks, self.lanes, conv.depth, *self.window.kernel)
         order = (0, *range(2, len(split)), 1)
-        return Packing(blocks * self.lanes, split, order, conv.types.stored_weights)
+        finish = quantized.finishing(conv, self.tile.instruction, blocks, 1, self.lanes)
+        return Packing(blocks * self.lanes, split, order, conv.types.stored_weights, finish=finish)
 
     def reach(self, cache_tile: Shape) -> Shape:
         """The spatial size of the input that any cache tile of this size reads."""
@@ -103,6 +107,7 @@ class Loops:
         self.code, self.depthwise, self.conv = code, depthwise, depthwise.conv
         self.cache_tile = cache_tile
         self.weights = code.argument(depthwise.packing.array, "filters")
+        self.starts = quantized.starts(code, self.conv, depthwise.output.blocks, depthwise.lanes)
         self.output = Output(code, self.conv.epilogue, depthwise.output)
 
     def _read(
@@ -123,9 +128,10 @@ class Loops:
         run, inner, count = depthwise.run, depthwise.inner_starts, ceil_div(width, depthwise.run)
         head, tail = 0 not in inner, count > 1 and width - run not in inner
         middle = [min(t * run, width - run) for t in range(head, count - tail)]
+        weights = panel(code, depthwise.tile, self.weights, block, is_reused=True)
         with code.loops(*self.cache_tile[:-1]) as within:
             row = [a + b for a, b in zip(corner, within, strict=False)]
-            outputs = partial(self._run, x, image, block, row)
+            outputs = partial(self._run, x, weights, image, block, row)
             if width < depthwise.spatial[-1] or not all(start in inner for start in middle):
                 with code.loop(count) as t:
                     start = code.number(corner[-1] + tile_start(t, run, width))
@@ -155,11 +161,12 @@ class Loops:
             code.fetch_ahead([x], Point((image, Lane(block, 0, depthwise.lanes), *rows, column)))
 
     def _run(
-        self, x: Region, image: Expr, block: Expr, row: list[Expr], start: Expr, is_border: bool
+        self, x: Region, weights: Panel, image: Expr, block: Expr, row: list[Expr], start: Expr, is_border: bool
     ) -> None:
         code, depthwise, conv = self.code, self.depthwise, self.conv
         lanes, (*rows, columns) = depthwise.lanes, conv.window.kernel
-        sums = Sums(code, depthwise.tile)
+        starts = self.starts
+        sums = Sums(code, depthwise.tile, (lambda _, __, v: starts(block, v)) if starts else None)
         each_tap = code.unrolled if columns <= _UNROLLED_TAPS else code.loop
 
         def add(k: Expr) -> None:
@@ -168,7 +175,7 @@ class Loops:
                 with code.when_all(depthwise.inside(len(rows), column) * is_border):
                     value = self._read(x, image, block, [*elements, column], k)
                     with code.lanes(lanes) as v:
-                        sums.add(i, 0, v, value[v], self.weights(block, k, *taps, tap, v))
+                        sums.add(i, 0, v, value[v], *weights(k, *taps, tap, v))
 
         if not x.origin and code.is_large(x.memory):
             self._fetch(x.memory, image, block, row, start)
@@ -191,7 +198,7 @@ class Loops:
 
 def kernel(conv: Conv, machine: Machine) -> Kernel:
     code, depthwise = CpuBuilder(machine), Depthwise(conv, machine)
-    spatial, lanes = depthwise.spatial, depthwise.lanes
+    conv, spatial, lanes = depthwise.conv, depthwise.spatial, depthwise.lanes
 
     def tasks(cache_tile: Shape) -> Shape:
         return (conv.shape[0], *grid_of(spatial, cache_tile), depthwise.output.blocks)

@@ -18,14 +18,18 @@ from ...kernel import Kernel
 from ...specs import Conv, Shape
 from ...tir.builder import Vector
 from ...tir.formulas import evaluate
+from ...tir.functions import like
 from ...tir.indexing import Lane, Point, ravel, tile_start, unravel
+from .. import quantized
 from ..builder import CpuBuilder
 from ..machine import Machine
 from ..microkernel import Stream, Sums, Tile, accumulate, hidden, next_panel
+from ..panels import Panel, panel
 from ..tasks import MIN_LANES
 from .cache_tiles import corner_of, grid_of
 from .direct_plan import Direct, Narrow, best
 from .regions import Region, staged
+from .sorted_steps import SortedSteps
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,6 +55,13 @@ class Loops:
         self.packing = direct.packing(tile)
         self.operands = code.arguments(self.conv.source.formula.operands, "x")
         self.weights = code.argument(self.packing.array, "weights")
+        panels = direct.channel_tiles(tile) * direct.phases.count
+        self.starts = quantized.starts(code, self.conv, panels, tile.vectors * direct.output.block)
+        self.sorted: SortedSteps | None = None
+        if SortedSteps.pays(direct):
+            x = self.operands[0].array if direct.is_in_place else direct.footprint(cache_tile)
+            self.sorted = SortedSteps(code, direct, tile, x)
+            self.packing = replace(self.packing, finish=self.sorted.arguments)
         self.extras = code.arguments(self.conv.epilogue.operands, "y")
         self.pixel_tiles = direct.pixel_tiles(tile, cache_tile)
         self.in_row = not direct.crosses_rows(tile, cache_tile)
@@ -61,7 +72,7 @@ class Loops:
     def input(self, image: Expr, corner: Sequence[Expr]) -> Region:
         """What the cache tile at `corner` reads."""
         direct = self.direct
-        if direct.source.is_stored_as(self.conv.types.input):
+        if direct.is_in_place:
             return Region(self.operands[0])
         origin = (image, 0, *direct.window.input_at(corner, self.zeros))
         footprint = direct.footprint(self.cache_tile)
@@ -71,11 +82,13 @@ class Loops:
         self, x: Region, y: Region, image: Expr, corner: Sequence[Expr], channels: Expr
     ) -> None:
         """One tile of channels, over the cache tile."""
-        code = self.code
+        code, is_reused = self.code, math.prod(self.pixel_tiles) > 1
+        skipped = self.sorted.safe_steps(channels) if self.sorted else 0
+        weights = panel(code, self.tile, self.weights, channels, is_reused or bool(self.sorted), skipped)
         with code.loops(*self.direct.phases.counts) as phase, code.loops(*self.pixel_tiles) as at:
             pixel, number = self._pixels(corner, at), ravel(at, self.pixel_tiles)
             place = _Place(image, channels, phase, pixel, number)
-            self._finish(self._sums(x, y, place), y, place)
+            self._finish(self._sums(x, weights, y, place), y, place)
 
     def _pixels(self, corner: Sequence[Expr], at: Sequence[Expr]) -> Callable[[Expr], list[Expr]]:
         """A tile's positions. Within one row they are at fixed offsets, saving registers."""
@@ -117,22 +130,26 @@ class Loops:
         if groups > 1:
             group = place.channels // (direct.channel_tiles(self.tile) // groups)
             run = group * (self.conv.depth // direct.run) + run
+        if direct.is_along_row:
+            element = direct.window.input_at(self.zeros, [*tap[:-1], 0])
+            along = tap[-1] * self.one * direct.run + k
+            return self._offset(Region(x.memory), 0, run, 0, element) + along
         runs = direct.block // direct.run
         tap = self.zeros if direct.is_flat else direct.phases.in_window(place.phase, tap)
         element = direct.window.input_at(self.zeros, [*tap[:-1], tap[-1] * self.one])
         return self._offset(Region(x.memory), 0, run // runs, run % runs * direct.run + k, element)
 
-    def _sums(self, x: Region, y: Region, place: _Place) -> Sums:
-        code, direct, conv, tile = self.code, self.direct, self.conv, self.tile
+    def _sums(self, x: Region, weights: Panel, y: Region, place: _Place) -> Sums:
+        code, direct, tile = self.code, self.direct, self.tile
         window, is_narrow = self._windows(x, place), isinstance(direct, Narrow)
         terms = tile.instruction.terms
 
-        def factors(step: Sequence[Expr], i: Expr, j: int, v: Expr, t: Expr) -> tuple[Expr, Expr]:
+        def factors(step: Sequence[Expr], i: Expr, j: int, v: Expr, t: Expr) -> tuple[Expr, ...]:
             run, *tap, k = step
             channel = v if is_narrow else k * terms + t
             last = (j, v) if is_narrow else (k, (j * tile.lanes + v) * terms + t)
             value = x.memory.at(window(i) + self._within(x, place, run, tap, channel))
-            return value, self.weights(place.channels, *place.phase, run, *tap, *last)
+            return value, *weights(*place.phase, run, *tap, *last)
 
         def next_pixels(at: Sequence[Expr]) -> None:
             """The blocks of a deep input are more streams than a core follows by itself."""
@@ -141,12 +158,24 @@ class Loops:
                 code.fetch_all(x.memory, start, tile.rows * direct.block)
 
         tiles = self.weights.array.shape[: 1 + len(place.phase)]
-        panel = ravel((place.channels, *place.phase), tiles), math.prod(tiles)
-        streams = next_panel(self.weights, *panel, place.number, math.prod(self.pixel_tiles))
+        number, uses = ravel((place.channels, *place.phase), tiles), math.prod(self.pixel_tiles)
+        streams = next_panel(self.weights, number, math.prod(tiles), place.number, uses)
+        start = partial(self._start, number) if self.starts else None
+        if self.sorted:
+            return self.sorted.sums(x.memory, window, self.weights, weights, place.channels, streams, start)
         run = 1 if is_narrow else direct.run // terms
-        steps = (conv.depth // direct.run, *direct.phases.taps(place.phase), run)
+        taps = direct.taps if direct.is_along_row else direct.phases.taps(place.phase)
         streams += self._epilogue_streams(y, place)
-        return accumulate(code, tile, steps, factors, streams, next_pixels)
+        steps = (direct.depth // direct.run, *taps, run)
+        return accumulate(code, tile, steps, factors, streams, next_pixels, start)
+
+    def _start(self, number: Expr, _: Expr, j: int, lane: Expr) -> Expr:
+        """Where a quantized layer's sums begin."""
+        assert self.starts
+        if not isinstance(self.direct, Narrow):
+            return self.starts(number, j * self.tile.lanes + lane)
+        value = self.starts(number, j)
+        return tir.Select(index(lane).equal(0), value, like(0, value))
 
     def _epilogue_streams(self, y: Region, place: _Place) -> Iterator[Stream]:
         tile, output = self.tile, self.direct.output

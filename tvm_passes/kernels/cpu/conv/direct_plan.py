@@ -6,12 +6,16 @@ some channel tiles. The plan is the one with the fewest estimated cycles.
 
 import math
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
+import numpy as np
+
 from ....sizes import ceil_div
+from ...instruction import Instruction
 from ...packing import Packing
 from ...specs import Array, Conv, Shape, Window
+from .. import quantized
 from ..machine import Machine
 from ..microkernel import Tile
 from ..tasks import MIN_LANES
@@ -39,22 +43,48 @@ class Plan:
 
 
 class Direct:
-    last_axes, takes_terms = (3, 1), True
-    """How the packed weights end, and whether an instruction may add several terms to a lane."""
+    last_axes = (3, 1)
+    """How the packed weights end."""
 
     def __init__(self, conv: Conv, machine: Machine) -> None:
-        self.conv, self.machine, self.phases = conv, machine, Phases.of(conv)
+        self.instruction = self._instruction(conv, machine)
+        self.conv = conv = quantized.lowered(conv, self.instruction)
+        self.machine, self.phases, terms = machine, Phases.of(conv), self.instruction.terms
         self.source, self.window = self.phases.source, self.phases.window
+        self.is_along_row = terms > 1 and _has_neighbouring_taps(conv)
+        """Whether an instruction's terms are neighbouring taps, and not neighbouring channels."""
+        self.taps = self.phases.most_taps
+        if self.is_along_row:
+            *rows, width = self.window.kernel
+            self.taps = (*rows, ceil_div(width, terms))
+            self.window = replace(self.window, kernel=(*rows, self.taps[-1] * terms))
+            reach = self.window.reach(self.window.output)
+            self.source = self.source.padded([0] * len(reach), reach)
         self.is_flat = self.window.taps == 1 == self.phases.count
         """With one tap the rows do not matter, so all pixels are taken as one long row."""
         if self.is_flat:
             self.window = Window((1,), (1,), (1,), (0,), (0,), (math.prod(self.window.output),))
-        self.spatial, self.block = self.window.output, self.source.block
-        self.run = math.gcd(conv.depth, self.block)
-        """Channels of one block, which the innermost loop takes."""
-        # Only constant weights can be packed with a lane's terms side by side.
-        run = self.run if self.takes_terms and conv.constant_weights else 1
-        self.instruction = machine.instruction(conv.types, run)
+        self.spatial = self.window.output
+        self.block = 1 if self.is_along_row else max(self.source.block, terms)
+        self.depth = terms * (conv.depth if self.is_along_row else ceil_div(conv.depth, terms))
+        """With the zero weights that fill an instruction's terms."""
+        self.run = terms if self.is_along_row else math.gcd(self.depth, self.block)
+        """Terms that lie side by side, which the innermost loop takes."""
+
+    def _instruction(self, conv: Conv, machine: Machine) -> Instruction:
+        def cycles(op: Instruction) -> float:
+            """For a row of taps of one channel, or infinite if it does not fit."""
+            if conv.groups > 1 and (conv.depth % op.terms or conv.channels // conv.groups % op.lanes):
+                return math.inf
+            run = conv.window.kernel[-1] if _has_neighbouring_taps(conv) else conv.depth
+            return op.cycles * ceil_div(run, op.terms)
+
+        return quantized.instruction_for(conv, machine, cycles)
+
+    @property
+    def is_in_place(self) -> bool:
+        """Whether the loops read the input where it lies."""
+        return self.source.is_stored_as(self.conv.types.input) and self.block == self.source.block
 
     @cached_property
     def output(self) -> Array:
@@ -63,16 +93,18 @@ class Direct:
         lanes = min(max(1 << (conv.channels - 1).bit_length(), MIN_LANES), most)
         if conv.groups > 1:
             lanes = math.gcd(conv.channels // conv.groups, most)
+        lanes = most if self.instruction.intrinsic else lanes
         return Array(conv.shape, conv.epilogue.dtype, lanes)
 
     @property
     def steps(self) -> int:
         """The terms of each of a register tile's sums, over all the phases."""
-        return self.conv.depth * self.conv.window.taps
+        return self.depth * (math.prod(self.taps) if self.is_along_row else self.conv.window.taps)
 
     def tiles(self) -> Iterator[Tile]:
         groups, blocks = self.conv.groups, self.output.blocks
         most = max(self.spatial[-1], min(_ADDRESS_REGISTERS, math.prod(self.spatial)))
+        most = max(most, self.instruction.rows)
         for tile in Tile.every(self.machine, self.instruction, self.output.block):
             stays_in_group = groups == 1 or blocks // groups % tile.vectors == 0
             if tile.rows <= most and tile.vectors <= blocks and stays_in_group:
@@ -99,7 +131,7 @@ class Direct:
         """For one tile of channels, with a cycle to fetch each vector of its weights."""
         count = math.prod(self.pixel_tiles(tile, cache_tile))
         finding = tile.rows * _PIXEL_CYCLES * self.crosses_rows(tile, cache_tile)
-        return count * (self.tile_cycles(tile) + finding) + self.steps * tile.vectors
+        return count * (self.tile_cycles(tile) + finding) + self.steps * tile.vectors / self.instruction.terms
 
     def footprint(self, cache_tile: Shape) -> Array:
         """The part of the input that a cache tile reads."""
@@ -138,12 +170,32 @@ class Direct:
         """`[O, I, *taps]` as `[channel tile, *phases, I / run, *taps, run, channel]`."""
         tiles, phases, types = self.channel_tiles(tile), self.phases, self.conv.types
         width = tile.vectors * self.output.block
-        taps = [n for pair in zip(phases.counts, phases.most_taps, strict=True) for n in pair]
-        split = (tiles, width, self.conv.depth // self.run, self.run, *taps)
+        taps = [n for pair in zip(phases.counts, self.taps, strict=True) for n in pair]
+        split = (tiles, width, self.depth // self.run, self.run, *taps)
         order = (0, *range(4, len(split), 2), 2, *range(5, len(split), 2), *self.last_axes)
-        prepare = phases.sorted_weights if phases.count > 1 else None
         terms = self.instruction.terms
-        return Packing(tiles * width, split, order, types.stored_weights, prepare, terms)
+        prepare = self._prepared if phases.count > 1 or terms > 1 else None
+        finish = quantized.finishing(self.conv, self.instruction, tiles, phases.count, width)
+        return Packing(tiles * width, split, order, types.stored_weights, prepare, terms, finish)
+
+    def _prepared(self, weights: np.ndarray) -> np.ndarray:
+        """With the taps in order of their phases, and the depth and the taps that the loops have."""
+        if self.phases.count > 1:
+            weights = self.phases.sorted_weights(weights)
+        widths, terms = [(0, 0)] * weights.ndim, self.instruction.terms
+        axis = -1 if self.is_along_row else 1
+        widths[axis] = (0, -weights.shape[axis] % terms)
+        weights = np.pad(weights, widths)
+        if self.is_along_row:
+            return np.moveaxis(weights.reshape(*weights.shape[:-1], -1, terms), -1, 2)
+        return weights
+
+
+def _has_neighbouring_taps(conv: Conv) -> bool:
+    """As in a first layer, whose few plain channels would leave terms empty."""
+    window = conv.window
+    is_dense = window.kernel[-1] > 1 and window.dilations[-1] == 1 and not conv.inserted_zeros
+    return is_dense and conv.source.block == 1 and conv.groups == 1
 
 
 class Narrow(Direct):
@@ -153,11 +205,14 @@ class Narrow(Direct):
     by single channels, and the output is plain.
     """
 
-    last_axes, takes_terms = (1, 3), False
+    last_axes = (1, 3)
+
+    def _instruction(self, conv: Conv, machine: Machine) -> Instruction:
+        return quantized.one_term(conv, machine)
 
     @staticmethod
     def suits(conv: Conv, machine: Machine) -> bool:
-        lanes = machine.instruction(conv.types).lanes
+        lanes = quantized.one_term(conv, machine).lanes
         is_whole = conv.source.block == lanes and conv.depth % lanes == 0
         return is_whole and conv.channels < lanes and conv.groups == 1 and not conv.inserted_zeros
 

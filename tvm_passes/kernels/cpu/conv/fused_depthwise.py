@@ -10,6 +10,7 @@ from dataclasses import replace
 from ....sizes import ceil_div
 from ...kernel import Kernel
 from ...specs import Array, Conv, FusedLayers, Shape, Source
+from .. import quantized
 from ..builder import CpuBuilder
 from ..machine import L3_BYTES_PER_CYCLE, Machine
 from ..microkernel import Tile
@@ -29,6 +30,11 @@ _L3_SHARE = 4
 class _Layers:
     def __init__(self, first: Conv, second: Conv, machine: Machine) -> None:
         self.machine, self.images = machine, first.shape[0]
+        if second.quantized:
+            # What lies between them is rounded, but is never narrowed to bytes.
+            dtype = quantized.one_term(second, machine).multiplied[0]
+            first = replace(first, epilogue=first.epilogue.less(second.zero, dtype))
+            second = replace(second, quantized=replace(second.quantized, zero=0))
         self.first = Direct(first, machine)
         self.between = self.first.output
         self.second = Depthwise(replace(second, source=Source.of(self.between)), machine)

@@ -65,7 +65,7 @@ class Phases:
             kernel = tuple(axis.span for axis in axes)
             window = replace(window, kernel=kernel, before=before, output=output)
             source = replace(conv.source, remaps=conv.source.remaps[:-1])
-            return Phases(source.padded(before, window.reach(output)), window, axes)
+            return Phases(source.padded(before, window.reach(output), conv.zero), window, axes)
         source, axes = conv.padded, tuple(_Axis(1, k, 0) for k in window.kernel)
         if window.kernel == ones != window.strides:
             source, window = source.then(Subsample(window.strides)), replace(window, strides=ones)
@@ -93,8 +93,10 @@ class Phases:
         return [q * n + p for q, n, p in zip(position, self.counts, phase, strict=True)]
 
     def sorted_weights(self, weights: np.ndarray) -> np.ndarray:
-        """Each axis of taps by phase. One that a phase lacks is never read."""
+        """Each axis of taps by phase. One that a phase lacks is 0, and is never read."""
         for number, axis in enumerate(self.axes, 2):
             phases, taps = np.indices((axis.phases, axis.most_taps)).reshape(2, -1)
-            weights = weights.take(axis.first_tap(phases) + taps * axis.phases, number, mode="clip")
+            widths = [(0, int(a == number)) for a in range(weights.ndim)]
+            chosen = axis.first_tap(phases) + taps * axis.phases
+            weights = np.pad(weights, widths).take(chosen, number, mode="clip")
         return weights

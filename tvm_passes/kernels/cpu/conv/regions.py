@@ -57,13 +57,20 @@ def staged(
     spatial = source.shape[2:] if len(array.shape) < len(source.shape) else None
     inner, before = source.without_last_pads() if array.block == 1 and not spatial else (source, 0)
 
+    is_wider = 1 < source.block < array.block and not source.array.last and not channel_of
+    lanes = source.block if is_wider else array.block
+    parts = array.block // lanes
+
     def copy(read: Source, shift: int, start: Expr, end: Expr) -> None:
-        with code.loop(end - start) as i, code.lanes(array.block) as lane:
+        with code.loop(end - start) as i, code.unrolled(parts) as part, code.lanes(lanes) as lane:
             element = [a + b for a, b in zip(corner, (*row, start + i - shift), strict=True)]
-            own = Lane.of(array, first + block, lane) if array.block > 1 else first + block
+            number = (first + block) * parts + part
+            if source.array.blocks % parts:
+                number = clamped(number, source.array.blocks - 1)
+            own = Lane(number, lane, lanes) if lanes > 1 else number
             channel = channel_of(block, lane) if channel_of else own
             value = read_source(read, inputs, Point((image, channel, *element), spatial))
-            at = (0, block, *row, start + i, lane)[: len(array.stored_shape)]
+            at = (0, block, *row, start + i, part * lanes + lane)[: len(array.stored_shape)]
             code.store(scratch, at, value.astype(array.dtype))
 
     with code.loops(array.blocks, *array.shape[2:-1]) as (block, *row):

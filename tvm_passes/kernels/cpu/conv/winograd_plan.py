@@ -82,6 +82,8 @@ def plan_for(conv: Conv, machine: Machine) -> Plan | None:
         return None
     if not conv.constant_weights or conv.direct_sums or conv.types.multiplied != FLOAT32.multiplied:
         return None
+    if conv.types.has_narrow_weights:
+        return None
     plans = [
         plan
         for each in product(*map(Transform.choices, conv.window.kernel))

@@ -62,20 +62,6 @@ def matmul(node: Node) -> relax.Expr:
     return _product(node, node.input(0), node.input(1))
 
 
-def integer_matmul(node: Node) -> relax.Expr:
-    """A vector of zero points has one for each row of the first input, or column of the second."""
-
-    def centred(i: int) -> relax.Expr:
-        x = op.astype(node.input(i), "int32")
-        if not node.has(i + 2):
-            return x
-        zero = op.astype(node.input(i + 2), "int32")
-        is_by_row = i == 0 and node.rank(2) == 1 < node.rank(0)
-        return x - (op.expand_dims(zero, 1) if is_by_row else zero)
-
-    return _product(node, centred(0), centred(1))
-
-
 def _subscripts(node: Node) -> tuple[list[list[str]], list[str]]:
     """The labels of each input's axes, and of the output's. Those under `...` are numbers."""
     equation = node.attribute("equation").replace(" ", "")

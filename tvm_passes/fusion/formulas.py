@@ -1,0 +1,187 @@
+"""A run of elementwise operators as the steps of a formula.
+
+Operators on floats are written as they come. Between two quantized tensors they are merged: scales,
+biases, a BatchNorm and a residual add become one multiply-add for each input, with factors that are
+worked out in float64, and a ReLU or a clip becomes the bounds of the saturation. Only a value that
+is within float32's rounding of a tie can come out differently for that.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from ..kernels.specs.formula import Step
+from .graph import Node
+
+_MOST_CANCELLED = 1 << 10
+"""In steps of the output. A zero point that weighs more is subtracted first, which is exact."""
+_MOST_FACTOR = 2.0**60
+"""With any int32, still far from float32's limit."""
+
+
+def converts_integers(node: Node) -> bool:
+    return isinstance(node.op, tuple) and node.op[0] in ("quantize", "dequantize")
+
+
+def steps_of(
+    root: Node, members: Sequence[Node], result: Node | None
+) -> tuple[tuple[Step, ...], list[Node | np.ndarray]]:
+    """The steps, and the operands that they read. `result` is what the kernel itself computes."""
+    writer = _Writer(members, result)
+    writer.visit(root, root.array.dtype)
+    return tuple(writer.steps), writer.operands
+
+
+@dataclass(frozen=True)
+class _Linear:
+    """`constant + sum(factor * (value - zero))`, with a factor for each `(value, zero)`."""
+
+    factors: dict[tuple[Any, float], np.ndarray]
+    constant: np.ndarray
+
+    def times(self, factor: np.ndarray | float) -> _Linear:
+        return _Linear({x: a * factor for x, a in self.factors.items()}, self.constant * factor)
+
+    def plus(self, other: _Linear) -> _Linear:
+        sums = {x: a + self.factors.get(x, 0) for x, a in other.factors.items()}
+        return _Linear(self.factors | sums, self.constant + other.constant)
+
+    @property
+    def is_safe(self) -> bool:
+        """Whether its numbers are moderate, and vary along one axis at most."""
+        arrays = self.constant, *self.factors.values()
+        shape = np.broadcast_shapes(*map(np.shape, arrays))
+        is_moderate = all(np.abs(each).max() < _MOST_FACTOR for each in arrays)
+        return is_moderate and math.prod(shape) == max(shape, default=1)
+
+
+def _single(x: Any, factor: float = 1, zero: float = 0) -> _Linear:
+    return _Linear({(x, zero): np.array(factor, np.float64)}, np.zeros(()))
+
+
+class _Writer:
+    def __init__(self, members: Sequence[Node], result: Node | None) -> None:
+        self.members, self.result = set(members), result
+        self.steps: list[Step] = []
+        self.operands: list[Node | np.ndarray] = []
+        self._numbers: dict[Node, int] = {}
+        self._linear, self._as_float = cache(self._linear_form), cache(self._float_step)
+        self._from_integers = any("int" in x.array.dtype for m in members for x in m.inputs)
+
+    def add(self, op: str, dtype: str, *args: int, value: float = 0) -> int:
+        self.steps.append(Step(op, dtype, args, value))
+        return len(self.steps) - 1
+
+    def read(self, x: Node | np.ndarray, dtype: str) -> int:
+        self.operands.append(x)
+        return self.add("operand", dtype, value=len(self.operands) - 1)
+
+    def parameter(self, values: np.ndarray | float) -> int:
+        """An operand and no constant, so that layers that differ only in it share a kernel."""
+        return self.read(np.asarray(values, np.float32), "float32")
+
+    def term(self, x: Any) -> Any:
+        """What computes `x` in this formula."""
+        return x.op if isinstance(x, Node) and x in self.members else x
+
+    def visit(self, x: Any, dtype: str) -> int:
+        if isinstance(x, float):
+            return self.add("constant", dtype, value=x)
+        if isinstance(x, Node):
+            if x not in self._numbers:
+                self._numbers[x] = self._node(x)
+            return self._numbers[x]
+        name, *args = x
+        if name == "quantize":
+            return self.add_rounding(dtype, dtype, *args)
+        if name == "dequantize":
+            return self.add("multiply", dtype, self._less(args[0], args[2]), self.parameter(args[1]))
+        return self.add(name, dtype, *(self.visit(arg, dtype) for arg in args))
+
+    def _node(self, x: Node) -> int:
+        if x is self.result:
+            return self.add("result", x.array.dtype)
+        return self.visit(x.op, x.array.dtype) if x in self.members else self.read(x, x.array.dtype)
+
+    def _float_step(self, x: Any) -> int:
+        """`x` in float32. A value that this formula quantizes is never narrowed to a byte."""
+        if not isinstance(x, Node) or x.array.dtype == "float32":
+            return self.visit(x, "float32")
+        if isinstance(term := self.term(x), tuple) and term[0] == "quantize":
+            return self.add_rounding("float32", x.array.dtype, *term[1:])
+        return self.add("cast", "float32", self.visit(x, x.array.dtype))
+
+    def _less(self, x: Any, zero: float) -> int:
+        number = self._as_float(x)
+        return self.add("add", "float32", number, self.parameter(-zero)) if zero else number
+
+    def add_rounding(self, dtype: str, stored: str, x: Any, scale: float, zero: float) -> int:
+        """`x` quantized to the range of `stored`, as a `dtype`. NaN becomes the lowest value."""
+        low, high = float(np.iinfo(stored).min), float(np.iinfo(stored).max)
+        inner, least, most = x, low, high
+        while isinstance(term := self.term(inner), tuple) and (bounds := _bounds(term)):
+            with np.errstate(over="ignore"):
+                steps = np.rint(np.float32(bounds) / np.float32(scale)) + zero
+            inner, (least, most) = term[1], np.clip(steps, least, most).tolist()
+        with np.errstate(all="ignore"):
+            form = self._linear(inner).times(1 / scale) if self._from_integers else None
+        if form and form.factors and form.is_safe:
+            # Only an even number can be added before the rounding without moving a tie.
+            early, low, high = zero - zero % 2, least, most
+            number = self._sum(replace(form, constant=form.constant + early))
+        else:
+            early, number = 0, self.add("divide", "float32", self._as_float(x), self.parameter(scale))
+        for op, bound in ("above", low), ("at_most", high):
+            limit = self.add("constant", "float32", value=bound - zero + early)
+            number = self.add(op, "float32", number, limit)
+        return self.add("round", dtype, number, value=zero - early)
+
+    def _sum(self, form: _Linear) -> int:
+        constant, products = form.constant, []
+        for (x, zero), factor in form.factors.items():
+            if np.abs(factor * zero).max() <= _MOST_CANCELLED:
+                constant, zero = constant - factor * zero, 0
+            products.append((self._less(x, zero), self.parameter(factor)))
+        total = self.parameter(constant)
+        for pair in products:
+            total = self.add("add", "float32", self.add("multiply", "float32", *pair), total)
+        return total
+
+    def _linear_form(self, x: Any) -> _Linear:
+        values = x.constant if isinstance(x, Node) else x if isinstance(x, float) else None
+        if values is not None:
+            form = _Linear({}, np.asarray(values, np.float64))
+        elif not isinstance(x, Node) or x.array.dtype == "float32":
+            form = self._combined(self.term(x)) or _single(x)
+        else:
+            return _single(x)
+        return form if form.is_safe else _single(x)
+
+    def _combined(self, term: Any) -> _Linear | None:
+        name, *args = term if isinstance(term, tuple) else ("",)
+        if name == "dequantize":
+            return _single(*args)
+        if name not in ("add", "subtract", "multiply", "divide"):
+            return None
+        a, b = map(self._linear, args)
+        if name in ("add", "subtract"):
+            return a.plus(b.times(1 if name == "add" else -1))
+        if not b.factors:
+            return a.times(b.constant if name == "multiply" else 1 / b.constant)
+        return b.times(a.constant) if name == "multiply" and not a.factors else None
+
+
+def _bounds(term: tuple[Any, ...]) -> tuple[float, float] | None:
+    """If the term only clamps its first argument, to what."""
+    name, *_, bound = term
+    if name == "relu":
+        return 0, math.inf
+    if name in ("at_least", "at_most") and isinstance(bound, float) and not math.isnan(bound):
+        return (bound, math.inf) if name == "at_least" else (-math.inf, bound)
+    return None

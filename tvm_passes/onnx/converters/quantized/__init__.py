@@ -1,0 +1,1 @@
+"""The operator form of a quantized model: each node dequantizes, computes and quantizes."""
