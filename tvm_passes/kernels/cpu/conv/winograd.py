@@ -24,6 +24,7 @@ from ...tir.indexing import Lane, Point, ravel, unravel
 from ..builder import CpuBuilder
 from ..machine import Machine
 from ..microkernel import accumulate, next_panel
+from .patches import Read, Write, along_axes
 from .regions import Region
 from .transforms import TRANSFORMED, weight_transform
 from .winograd_plan import FLOAT32, Plan, grid_of, plan_for
@@ -32,10 +33,6 @@ from .zero_windows import ZeroWindows
 _MOST_PATCHES = 2
 """To prefetch before each matrix product."""
 
-Read = Callable[[Sequence[Expr], Expr], Expr]
-"""Takes an element of a patch, and a lane."""
-Write = Callable[[Sequence[Expr], Callable[[Expr], Expr]], None]
-"""Takes an element, and the value of a lane."""
 Watch = Callable[[Expr, Expr, Expr, Sequence[Expr]], None]
 """Takes a band, whether this is its first patch, a block and the corner of a patch just written."""
 
@@ -140,32 +137,15 @@ class Loops:
         return Point((corner[0], Lane(block, lane, self.lanes), *element))
 
     def _passes(self, read: Read, write: Write, between: Memory, is_input: bool) -> None:
-        """Transform a patch along each axis in turn, one line of vectors at a time.
-
-        Rows come first in the input and last in the output, so that both are met row by row.
-        """
-        code, sizes = self.code, list(self.spans)
+        """Rows come first in the input and last in the output, so that both are met row by row."""
         changed = self.sides if is_input else self.spans
-        axes = [axis for axis, n in enumerate(changed) if n > 1][:: -1 if is_input else 1]
-
-        def line(axis: int, read: Read, write: Write, others: Sequence[Expr]) -> None:
-            transform = self.plan.transforms[axis]
-            apply = transform.of_input if is_input else transform.of_products
-            at = [(*others[:axis], i, *others[axis:]) for i in range(transform.span)]
-            given = code.vectors(self.lanes, lambda v: [code.hold(read(each, v)) for each in at])
-            values = code.vectors(self.lanes, lambda v: apply(code, [each[v] for each in given]))
-            for element, value in zip(at, values, strict=False):
-                write(element, value.__getitem__)
-            sizes[axis] = len(values)
-
-        def keep(at: Sequence[Expr], value: Callable[[Expr], Expr]) -> None:
-            with code.lanes(self.lanes) as v:
-                code.store(between, (*at, v), value(v))
-
-        for axis in axes:
-            source = read if axis == axes[0] else lambda at, v: between(*at, v)
-            with code.loops(*sizes[:axis], *sizes[axis + 1 :]) as others:
-                line(axis, source, write if axis == axes[-1] else keep, others)
+        passes = {
+            axis: transform.of_input if is_input else transform.of_products
+            for axis, transform in enumerate(self.plan.transforms)
+            if changed[axis] > 1
+        }
+        order = list(passes.items())[:: -1 if is_input else 1]
+        along_axes(self.code, order, self.spans, read, write, between)
 
     def _transform_input(
         self, inputs: Memory, between: Memory, block: Expr, i: Expr, corner: Sequence[Expr]
