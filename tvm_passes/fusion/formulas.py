@@ -16,11 +16,13 @@ from typing import Any
 
 import numpy as np
 
+from ..kernels.specs import FLOATS
 from ..kernels.specs.formula import Step
-from .graph import Node
+from .graph import Anchor, Node
 
 _MOST_CANCELLED = 1 << 10
 """In steps of the output. A zero point that weighs more is subtracted first, which is exact."""
+_SMALL = 1 << 22
 _MOST_FACTOR = 2.0**60
 """With any int32, still far from float32's limit."""
 
@@ -53,12 +55,29 @@ class _Linear:
         return _Linear(self.factors | sums, self.constant + other.constant)
 
     @property
+    def largest(self) -> float:
+        """A bound on its magnitude."""
+        terms = (np.abs(a) * (_largest(x) + abs(zero)) for (x, zero), a in self.factors.items())
+        with np.errstate(invalid="ignore"):
+            return float(np.max(sum(terms, np.abs(self.constant))))
+
+    @property
     def is_safe(self) -> bool:
         """Whether its numbers are moderate, and vary along one axis at most."""
         arrays = self.constant, *self.factors.values()
         shape = np.broadcast_shapes(*map(np.shape, arrays))
         is_moderate = all(np.abs(each).max() < _MOST_FACTOR for each in arrays)
         return is_moderate and math.prod(shape) == max(shape, default=1)
+
+
+def _largest(x: Any) -> float:
+    if not isinstance(x, Node):
+        return math.inf
+    if isinstance(x.op, tuple) and x.op[0] == "cast" and x.op[1].array.dtype not in FLOATS:
+        return _largest(x.op[1])
+    if isinstance(x.op, Anchor) and (facts := getattr(x.op.spec, "quantized", None)):
+        return 2.0**facts.total_bits
+    return math.inf if x.array.dtype in FLOATS else float(1 << 8 * x.array.itemsize)
 
 
 def _single(x: Any, factor: float = 1, zero: float = 0) -> _Linear:
@@ -134,13 +153,13 @@ class _Writer:
         if form and form.factors and form.is_safe:
             # Only an even number can be added before the rounding without moving a tie.
             early, low, high = zero - zero % 2, least, most
-            number = self._sum(replace(form, constant=form.constant + early))
+            number = self._sum(form := replace(form, constant=form.constant + early))
+            op = "round_small" if form.largest < _SMALL else "round"
         else:
-            early, number = 0, self.add("divide", "float32", self._as_float(x), self.parameter(scale))
-        for op, bound in ("above", low), ("at_most", high):
-            limit = self.add("constant", "float32", value=bound - zero + early)
-            number = self.add(op, "float32", number, limit)
-        return self.add("round", dtype, number, value=zero - early)
+            number = self.add("divide", "float32", self._as_float(x), self.parameter(scale))
+            op, early = "round", 0
+        limits = (self.add("constant", "float32", value=n - zero + early) for n in (low, high))
+        return self.add(op, dtype, number, *limits, value=zero - early)
 
     def _sum(self, form: _Linear) -> int:
         constant, products = form.constant, []

@@ -7,7 +7,7 @@ from .conv import depthwise, direct, fused_depthwise, fused_norm, integer_winogr
 
 RULES: Rules = {
     specs.Conv: (winograd.kernel, integer_winograd.kernel, depthwise.in_blocks, direct.kernel, depthwise.kernel),
-    specs.Copy: (copy.to_channels_last, copy.by_squares, copy.kernel),
+    specs.Copy: (copy.to_channels_last, copy.by_squares, copy.to_bytes, copy.kernel),
     specs.Dense: (dense.kernel,),
     specs.FusedLayers: (fused_depthwise.kernel, fused_norm.kernel),
     specs.Pool: (pool.by_blocks, pool.by_outputs),

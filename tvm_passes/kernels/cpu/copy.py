@@ -8,12 +8,13 @@ from collections.abc import Sequence
 from ..._tvm import Expr
 from ...sizes import ceil_div
 from ..kernel import Kernel
-from ..specs import Copy, widened
+from ..specs import Copy, Formula, widened
 from ..tir.builder import Vector
-from ..tir.formulas import read_source
-from ..tir.indexing import Lane, Point, tile_start
+from ..tir.formulas import evaluate, read_source
+from ..tir.indexing import Lane, Point, ravel, tile_start
 from .builder import CpuBuilder
 from .machine import Machine
+from .narrowing import narrows, store_run
 from .tasks import TASK_ROW
 
 
@@ -31,6 +32,28 @@ def kernel(spec: Copy, machine: Machine) -> Kernel:
     ):
         point = Point.of(output, (*row, part * TASK_ROW + i, lane)[: len(output.stored_shape)])
         code.write(result, point, read_source(source, operands, point))
+    return code.kernel(spec.name, output)
+
+
+def to_bytes(spec: Copy, machine: Machine) -> Kernel | None:
+    """A blocked tensor that is quantized. A task is a stretch of one block's pixels."""
+    code, source, output = CpuBuilder(machine), spec.source, spec.output
+    operands = code.arguments(source.formula.operands, "x")
+    result, (images, _, *spatial) = code.argument(output, "output"), output.shape
+    if source.remaps or output.last or not narrows(source.formula, result):
+        return None
+    pixels = math.prod(spatial)
+    size = min(ceil_div(pixels, machine.cores), TASK_ROW)
+    parts = ceil_div(pixels, size)
+    with code.grid((images, parts, output.blocks), output.size // output.block) as (n, part, block):
+        first = code.number(tile_start(part, size, pixels))
+
+        def value(formula: Formula, i: Expr, lane: Expr) -> Expr:
+            point = Point((n, Lane(block, lane, output.block), first + i), tuple(spatial))
+            return evaluate(formula, operands, point)
+
+        offset = ravel((n, block, first, 0), (images, output.blocks, pixels, output.block))
+        store_run(code, source.formula, value, result, offset, size)
     return code.kernel(spec.name, output)
 
 

@@ -7,6 +7,8 @@ from dataclasses import dataclass, field, replace
 
 from .array import Array
 
+ROUNDINGS = ("round", "round_small")
+"""The second is for a number whose magnitude is known to be under 2**22."""
 _COSTS = dict.fromkeys(("power", "log", "exp", "erf", "tanh", "sigmoid", "silu", "gelu"), 20)
 
 
@@ -16,7 +18,7 @@ class Step:
 
     `op` is a key of `tir.formulas.OPERATORS`, "cast", or a leaf: "operand" reads the operand
     numbered `value`, "constant" is `value`, and "result" is what the kernel itself computed.
-    "round" gives the whole number nearest to a float32 under 2**22, ties to even, plus `value`.
+    One of the `ROUNDINGS` rounds a float32, clips it to two constants, and adds `value`.
     """
 
     op: str
@@ -57,7 +59,7 @@ class Formula:
         if not zero and dtype == self.dtype:
             return self
         *steps, last = self.steps
-        if last.op == "round":
+        if last.op in ROUNDINGS:
             return replace(self, steps=(*steps, replace(last, dtype=dtype, value=last.value - zero)))
         end, wide = len(self.steps), dtype if dtype in ("float32", "int32") else "int16"
         steps += last, Step("cast", wide, (end - 1,))

@@ -51,12 +51,17 @@ class Quantized:
     """For any input, the magnitude of the sum, and of each part of it, fits so many bits."""
     total_bits: int
     """The same with the bias."""
+    large_pairs: float
+    """About what share of the weights, taken two by two, add up to more than a byte holds."""
 
     @staticmethod
     def of(dtype: str, zero: int, weights: np.ndarray, bias: np.ndarray) -> Quantized:
         largest = largest_sums(dtype, zero, weights)
         totals = largest + np.abs(bias.astype(np.int64))
-        return Quantized(zero, int(largest.max()).bit_length(), int(totals.max()).bit_length())
+        bits = (int(each.max()).bit_length() for each in (largest, totals))
+        rows = np.moveaxis(weights, 1, -1).reshape(len(weights), -1)
+        large = np.abs(rows[:, :-1:2].astype(np.int16) + rows[:, 1::2]) > 128
+        return Quantized(zero, *bits, round(float(large.sum() / max(large.size, 1)), 2))
 
     @property
     def is_exact_in_float32(self) -> bool:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 
 from ..._tvm import Expr, index, tir
 from ..specs import FLOATS, Array, Formula, Remap, Shape, Source, widened
+from ..specs.formula import ROUNDINGS, Step
 from ..specs.source import InsertZeros, Repeat, Subsample
 from . import functions as fn
 from .builder import Builder, Memory
@@ -35,15 +36,18 @@ OPERATORS: dict[str, Callable[..., Expr]] = {
     "relu": lambda x: fn.at_least(x, 0),
     "at_least": fn.at_least,
     "at_most": fn.at_most,
-    "above": lambda x, bound: tir.Select(x > bound, x, bound),
     "leaky_relu": lambda x, slope: tir.Select(x < 0, x * slope, x),
 }
-"""Each takes and returns values of the `widened` dtype. "above" is "at_least", but for NaN, which
-it makes the bound."""
+"""Each takes and returns values of the `widened` dtype."""
 
 
 def _constant(value: float, dtype: str) -> Expr:
     return tir.const(value if dtype in FLOATS else int(value), dtype)
+
+
+def rounding(formula: Formula, step: Step, x: Expr) -> Expr:
+    low, high = (tir.const(formula.steps[arg].value, "float32") for arg in step.args[1:])
+    return fn.whole_number(x, low, high, int(step.value), step.dtype, step.op == "round_small")
 
 
 def evaluate(
@@ -67,8 +71,8 @@ def evaluate(
             source = formula.steps[step.args[0]]
             is_sum = (source.op, source.dtype) == ("result", "int32")
             value = (result if is_sum else args[0]).astype(step.dtype).astype(dtype)
-        elif step.op == "round":
-            value = fn.whole_number(args[0], int(step.value), dtype)
+        elif step.op in ROUNDINGS:
+            value = rounding(formula, step, args[0])
         else:
             value = OPERATORS[step.op](*args)
         # An operator may mention its argument twice; a name keeps the tree linear.

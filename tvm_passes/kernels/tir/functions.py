@@ -43,16 +43,22 @@ def rounded(value: Expr, dtype: str) -> Expr:
     return value.astype(widened(dtype_of(value))).astype(widened(dtype)).astype(dtype)
 
 
-def whole_number(x: Expr, offset: int, dtype: str) -> Expr:
-    """`round(x) + offset`, ties to even, for a float32 under 2**22.
+def whole_number(x: Expr, low: Expr, high: Expr, offset: int, dtype: str, is_small: bool) -> Expr:
+    """`clip(round(x), low, high) + offset`, for a float32. Ties go to even, and NaN to `low`.
 
-    An add rounds it. Unlike a conversion, that is one vector instruction on every CPU.
+    An add rounds it. Unlike a conversion, that is one vector instruction on every CPU. An integer
+    is clipped afterwards, which the instructions that narrow it do for nothing. But the add works
+    only above -2**22, as an `x` that `is_small` is known to be.
     """
+    above = x if is_small and dtype != "float32" else tir.Select(x > low, x, low)
     if dtype == "float32":
-        return let(x + _ROUNDING, lambda biased: biased + (offset - _ROUNDING))
-    even = offset - offset % 2
-    bits = tir.reinterpret("int32", x + (_ROUNDING + even))
-    return (bits + (offset - even - _ROUNDING_BITS)).astype(dtype)
+        clipped = let(above, lambda x: at_most(x, high))
+        return let(clipped + _ROUNDING, lambda biased: biased + (offset - _ROUNDING))
+    # LLVM would move a signed subtraction past the bounds, and then not see that they saturate.
+    bits = tir.reinterpret("uint32", above + _ROUNDING)
+    whole = tir.reinterpret("int32", bits - tir.const(_ROUNDING_BITS - offset, "uint32"))
+    least, most = (bound.astype("int32") + offset for bound in (low, high))
+    return tir.min(tir.max(whole, least), most).astype(dtype)
 
 
 def at_least(x: Expr, bound: Expr) -> Expr:

@@ -7,21 +7,22 @@ are left out, which for the runs at the ends of a row is settled at compile time
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 from ...._tvm import Expr, index, tir
 from ....sizes import ceil_div
 from ...kernel import Kernel
 from ...packing import Packing
-from ...specs import Array, Conv, Shape
+from ...specs import Array, Conv, Formula, Shape
 from ...tir.builder import Memory, Vector
-from ...tir.formulas import Output
+from ...tir.formulas import Output, evaluate
 from ...tir.indexing import Lane, Point, clamped, tile_start
 from .. import quantized
 from ..builder import CpuBuilder
 from ..machine import Machine
 from ..microkernel import Sums, Tile
+from ..narrowing import narrows, store_run
 from ..panels import Panel, panel
 from ..tasks import keeps_cores_busy
 from .cache_tiles import cache_tiles, corner_of, grid_of, shared_cycles
@@ -188,12 +189,22 @@ class Loops:
                 else:
                     with code.loop(conv.depth) as k:
                         add(k)
-        with sums.rows(conv.epilogue) as i:
-            first = Point((image, Lane(block, index(0), lanes), *row, start + i))
-            code.fetch_ahead([self.output.memory], first, to_write=True)
-            with code.lanes(lanes) as v:
-                point = Point((image, Lane(block, v, lanes), *row, start + i))
-                self.output.write(point, sums(i, 0, v))
+        self._finish(sums, lambda i, v: Point((image, Lane(block, v, lanes), *row, start + i)))
+
+    def _finish(self, sums: Sums, point: Callable[[Expr, Expr], Point]) -> None:
+        code, epilogue, y = self.code, self.conv.epilogue, self.output.memory
+
+        def finished(formula: Formula, i: Expr, lane: Expr) -> Expr:
+            return evaluate(formula, self.output.operands, point(i, lane), sums(i, 0, lane))
+
+        if narrows(epilogue, y):
+            code.fetch_ahead([y], point(0, index(0)), to_write=True)
+            store_run(code, epilogue, finished, y, Region(y).offset(point(0, 0)), sums.tile.rows)
+            return
+        with sums.rows(epilogue) as i:
+            code.fetch_ahead([y], point(i, index(0)), to_write=True)
+            with code.lanes(sums.tile.lanes) as v:
+                self.output.write(point(i, v), sums(i, 0, v))
 
 
 def kernel(conv: Conv, machine: Machine) -> Kernel:

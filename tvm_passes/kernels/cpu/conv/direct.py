@@ -15,7 +15,7 @@ from operator import add
 from ...._tvm import Expr, index, tir
 from ....sizes import ceil_div
 from ...kernel import Kernel
-from ...specs import Conv, Shape
+from ...specs import Conv, Formula, Shape
 from ...tir.builder import Vector
 from ...tir.formulas import evaluate
 from ...tir.functions import like
@@ -24,6 +24,7 @@ from .. import quantized
 from ..builder import CpuBuilder
 from ..machine import Machine
 from ..microkernel import Stream, Sums, Tile, accumulate, hidden, next_panel
+from ..narrowing import narrows, store_run
 from ..panels import Panel, panel
 from ..tasks import MIN_LANES
 from .cache_tiles import corner_of, grid_of
@@ -199,6 +200,9 @@ class Loops:
     def _finish(self, sums: Sums, y: Region, place: _Place) -> None:
         code, direct, tile, epilogue = self.code, self.direct, self.tile, self.conv.epilogue
 
+        def finished(j: int, formula: Formula, i: Expr, lane: Expr) -> Expr:
+            return evaluate(formula, self.extras, self._point(place, i, j, lane), sums(i, j, lane))
+
         def write(point: Point, value: Expr) -> None:
             y.write(code, point, evaluate(epilogue, self.extras, point, value))
 
@@ -210,6 +214,10 @@ class Loops:
                     total = self._across_lanes(sums, j)
                     with code.lanes(tile.rows) as i:
                         write(self._point(place, i, j, 0), total[i])
+                    continue
+                if self.in_row and direct.phases.count == 1 and narrows(epilogue, y.memory):
+                    start = y.offset(self._point(place, 0, j, 0))
+                    store_run(code, epilogue, partial(finished, j), y.memory, start, tile.rows)
                     continue
                 with sums.rows(epilogue) as i:
                     at: Sequence[Expr] = self._point(place, i, j, 0).coordinates[2:]

@@ -7,12 +7,13 @@ from dataclasses import dataclass
 from itertools import zip_longest
 
 from ...._tvm import Analyzer, Expr, index
-from ...specs import Array, Source
+from ...specs import Array, Formula, Source
 from ...tir.builder import Memory
-from ...tir.formulas import read_source
+from ...tir.formulas import evaluate, read_source
 from ...tir.functions import rounded
 from ...tir.indexing import Lane, Point, clamped, ravel
 from ..builder import CpuBuilder
+from ..narrowing import narrows, store_run
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,8 +74,16 @@ def staged(
             at = (0, block, *row, start + i, part * lanes + lane)[: len(array.stored_shape)]
             code.store(scratch, at, value.astype(array.dtype))
 
+    def computed(formula: Formula, i: Expr, lane: Expr) -> Expr:
+        element = [a + b for a, b in zip(corner, (*row, i), strict=True)]
+        point = Point((image, Lane(first + block, lane, lanes), *element), spatial)
+        return evaluate(formula, inputs, point)
+
     with code.loops(array.blocks, *array.shape[2:-1]) as (block, *row):
-        if inner == source:
+        if not source.remaps and array.block == source.block and not channel_of and narrows(source.formula, scratch):
+            offset = ravel((0, block, *row, 0, 0), array.stored_shape)
+            store_run(code, source.formula, computed, scratch, offset, width)
+        elif inner == source:
             copy(source, 0, 0, width)
         else:
             # LLVM vectorises the part of a plain row that tests for no border.

@@ -23,8 +23,11 @@ from ..panels import Panel
 from ..quantized import first_sums
 from .direct_plan import Direct
 
-_LEAST_STEPS = 24
+_LEAST_STEPS = 16
 """Fewer are faster in one loop of fixed length."""
+_MOST_PAIRS = 0.16
+"""That can saturate, for each lane of a vector. With more, half the steps are flipped, and a plain
+loop that flips them all is as fast."""
 _MOST_FETCHED = 1 << 10
 """Bytes that are prefetched for one tile. More at once would stall its loads."""
 
@@ -35,7 +38,9 @@ class SortedSteps:
     @staticmethod
     def pays(direct: Direct) -> bool:
         op, is_whole = direct.instruction, direct.conv.groups == 1 == direct.phases.count
-        return op.flips and is_whole and direct.steps >= _LEAST_STEPS * op.terms
+        facts = direct.conv.quantized
+        is_sparse = facts is not None and facts.large_pairs * op.lanes <= _MOST_PAIRS
+        return op.flips and is_whole and is_sparse and direct.steps >= _LEAST_STEPS * op.terms
 
     def __init__(self, code: CpuBuilder, direct: Direct, tile: Tile, x: Array) -> None:
         """`x` is the array that the loops read."""
