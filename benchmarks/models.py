@@ -18,11 +18,11 @@ def measure(job: options.Job) -> tuple[list[str], float]:
     """The cells for each engine, and the fastest peer's time divided by ours."""
     others = bench.installed_peers()
     engines = bench.engines(job, others)
-    errors = bench.errors(job, engines)
+    _, errors = bench.errors(job, engines)
     times = {k: t.median for k, t in timing.race(engines, job.inputs, track=output.rounds).items()}
 
     def cell(name: str) -> str:
-        error = "" if name == peers.ONNX_RUNTIME else f" ({errors[name]:.0e})"
+        error = "" if name == peers.ONNX_RUNTIME else f" ({float(errors[name]):.0e})"
         return f"{1e3 * times[name]:.{1 + (times[name] < 0.01)}f}{error}"
 
     cells = [cell(n) if n in times else "" for n in (bench.OURS, peers.ONNX_RUNTIME, *others)]

@@ -11,7 +11,9 @@ import typer
 
 from ..compare import converted, peers, timing
 from ..compare.accuracy import relative_error, widened
+from ..compare.noise import noise
 from ..compare.profile import kernel_times
+from ..compare.reference import Reference
 from ..deploy.profile import resolve
 from ..errors import Error
 from ..runtime.threads import thread_count, with_threads
@@ -61,8 +63,17 @@ def bench(
         _show_alone(file, elsewhere.trial(file, resolved, ssh, *given, timed_runs=rounds))
 
 
-def _worst_error(outputs: list[np.ndarray], reference: list[np.ndarray]) -> float:
-    return max(map(relative_error, map(widened, outputs), reference))
+def _judge(reference: Reference, inputs: peers.Inputs) -> Callable[[list[np.ndarray]], str]:
+    """Gives the worst error of some outputs or, for a quantized model, their worst noise."""
+    wanted = reference.engine(True)(inputs)
+    if reference.unrounded:
+        real = reference.unrounded()(inputs)
+        return lambda outputs: f"{max(map(noise, outputs, wanted, real)):.2f}"
+    return lambda outputs: f"{max(map(relative_error, map(widened, outputs), wanted)):.1e}"
+
+
+def _measure(reference: Reference) -> str:
+    return "Noise" if reference.unrounded else "Error"
 
 
 def _spread(seconds: Sequence[float]) -> list[str]:
@@ -71,9 +82,9 @@ def _spread(seconds: Sequence[float]) -> list[str]:
 
 
 def _show_alone(file: ModelFile, ran: elsewhere.Trial) -> None:
-    error = _worst_error(ran.outputs, file.reference(None).engine(True)(ran.inputs))
-    row = OURS, *_spread(ran.seconds), f"{error:.1e}"
-    output.table(("Engine", "Median ms", "Best run", "Worst run", "Error"), [row])
+    reference = file.reference(None)
+    row = OURS, *_spread(ran.seconds), _judge(reference, ran.inputs)(ran.outputs)
+    output.table(("Engine", "Median ms", "Best run", "Worst run", _measure(reference)), [row])
     output.say(f"The C bundle {ran.where}. Threads: up to {ran.threads}. Runs: {len(ran.seconds)}.")
 
 
@@ -103,26 +114,25 @@ def engines(job: options.Job, others: Mapping[str, Peer]) -> dict[str, peers.Eng
     return found
 
 
-def errors(job: options.Job, found: dict[str, peers.Engine]) -> dict[str, float]:
-    """Each engine's worst error against `verify`'s reference, which itself has no entry."""
+def errors(job: options.Job, found: dict[str, peers.Engine]) -> tuple[str, dict[str, str]]:
+    """What is measured against `verify`'s reference, and each engine's figure but its own."""
     reference = job.file.reference(job.threads)
-    wanted = reference.engine(True)(job.inputs)
-    return {
-        name: _worst_error(engine(job.inputs), wanted)
+    judge = _judge(reference, job.inputs)
+    return _measure(reference), {
+        name: judge(engine(job.inputs))
         for name, engine in found.items()
-        if name != reference.name or reference.narrow_dtypes
+        if name != reference.name or reference.narrow_dtypes or reference.unrounded
     }
 
 
 def show(job: options.Job, found: dict[str, peers.Engine], rounds: int) -> None:
-    error = errors(job, found)
+    measure, error = errors(job, found)
     times = timing.race(found, job.inputs, rounds, output.rounds)
     rows = []
     for name, t in times.items():
         ratio = f"{t.median / times[OURS].median:.2f}"
-        worst = f"{error[name]:.1e}" if name in error else ""
-        rows.append((name, *_spread(t.rounds), ratio, worst))
-    output.table(("Engine", "Median ms", "Best round", "Worst round", "Time / ours", "Error"), rows)
+        rows.append((name, *_spread(t.rounds), ratio, error.get(name, "")))
+    output.table(("Engine", "Median ms", "Best round", "Worst round", "Time / ours", measure), rows)
     output.say(f"Threads: {thread_count(job.threads)}. Rounds: {rounds}, interleaved.")
 
 
@@ -135,7 +145,9 @@ def show_kernels(job: options.Job) -> None:
         ms, share = f"{1e3 * each.seconds:.3f}", f"{each.seconds / total:.1%}"
         flops = f"{each.operations / each.seconds / 1e9:.1f}" if each.operations else ""
         bandwidth = f"{each.bytes / each.seconds / 1e9:.1f}"
-        rows.append((", ".join(each.layers), each.kernel, ms, share, flops, bandwidth))
-    output.table(("Layers", "Kernel", "ms", "Share", "GFLOP/s", "GB/s"), rows)
+        rows.append(
+            (", ".join(each.layers), each.kernel, each.number_type, ms, share, flops, bandwidth)
+        )
+    output.table(("Layers", "Kernel", "Type", "ms", "Share", "GFLOP/s", "GB/s"), rows)
     threads = thread_count(job.threads)
     output.say(f"Kernels: {len(times)}, {1e3 * total:.3f} ms. Threads: {threads}.")

@@ -7,6 +7,7 @@ import typer
 
 from ..fold.plan import Options
 from ..onnx import batch_norm
+from ..onnx.operator_form import to_qdq
 from ..onnx.read import read, signature_of
 from ..onnx.value_info import ValueInfo
 from . import options, output
@@ -23,6 +24,7 @@ def explain(
 ) -> None:
     """Say where each BatchNorm goes, or why it stays. Nothing is compiled."""
     settings, loaded = Options(zero_variance=zero_variance), read(ModelFile(model).onnx)
+    to_qdq(loaded)
     signature, _ = options.shaped(signature_of(loaded), input_shapes, inputs)
     report = batch_norm.explain(loaded, ValueInfo(loaded, signature), settings)
     if as_json:

@@ -9,6 +9,9 @@ import numpy as np
 import typer
 
 from ..compare.accuracy import compare
+from ..compare.noise import MOST_NOISE, noise, spread
+from ..compare.peers import Engine, Inputs
+from ..compare.reference import Reference
 from ..deploy import profile
 from ..deploy.bundle.written import Written
 from ..errors import Error
@@ -22,7 +25,8 @@ Library = Annotated[
     typer.Option(metavar="LIB.so", help="Check this library from `compile`, not a new build."),
 ]
 Tolerance = Annotated[
-    float | None, typer.Option(metavar="X", help="The error allowed, in place of the default.")
+    float | None,
+    typer.Option(metavar="X", help="The error allowed, or for a quantized model the noise."),
 ]
 
 
@@ -82,15 +86,27 @@ def _judge(
     tolerance: float | None,
 ) -> None:
     reference = file.reference(job.threads)
+    if reference.unrounded:
+        _judge_noise(reference, reference.unrounded(), job.inputs, names, ours, tolerance)
+    else:
+        _judge_error(reference, job, names, ours, tolerance)
+    output.say(f"The results match {reference.results}.")
+
+
+def _judge_error(
+    reference: Reference,
+    job: options.Job | elsewhere.Trial,
+    names: Sequence[str],
+    ours: Sequence[np.ndarray],
+    tolerance: float | None,
+) -> None:
     wanted, unoptimised = (reference.engine(optimised)(job.inputs) for optimised in (True, False))
     comparisons = compare(names, ours, wanted, unoptimised, reference.narrow_dtypes, tolerance)
     output.table(
         ("Output", "Error / largest", "Allowed", "Verdict"),
         ((c.name, f"{c.error:.1e}", _shortest(c.tolerance), c.verdict) for c in comparisons),
     )
-    if any(c.verdict == "differs" for c in comparisons):
-        output.say(f"The results differ from {reference.results}.")
-        raise typer.Exit(1)
+    _exit_if(any(c.verdict == "differs" for c in comparisons), reference)
     if unclear := [c for c in comparisons if c.verdict == "cannot tell"]:
         cause = "noise can saturate a trained model, so pass real" if job.is_seeded else "try other"
         raise Error(
@@ -98,7 +114,34 @@ def _judge(
             f"disagrees with its own unoptimised run (by {unclear[0].noise:.1e}); "
             f"{cause} inputs with --input NAME=FILE.npy"
         )
-    output.say(f"The results match {reference.results}.")
+
+
+def _judge_noise(
+    reference: Reference,
+    unrounded: Engine,
+    inputs: Inputs,
+    names: Sequence[str],
+    ours: Sequence[np.ndarray],
+    tolerance: float | None,
+) -> None:
+    node_by_node = reference.engine(False)
+    noises = [*map(noise, ours, node_by_node(inputs), unrounded(inputs))]
+    allowed = [MOST_NOISE if tolerance is None else tolerance] * len(noises)
+    if tolerance is None and MOST_NOISE < max(noises) < math.inf:
+        allowed = [MOST_NOISE * each for each in spread(node_by_node, unrounded, inputs)]
+    rows = [
+        (name, f"{each:.2f}", f"{most:.2f}", "matches" if each <= most else "differs")
+        for name, each, most in zip(names, noises, allowed, strict=True)
+    ]
+    output.table(("Output", "Noise", "Allowed", "Verdict"), rows)
+    output.say(f"Noise: the distance from the float32 model, over {reference.name}'s node by node.")
+    _exit_if(any(row[-1] == "differs" for row in rows), reference)
+
+
+def _exit_if(differs: bool, reference: Reference) -> None:
+    if differs:
+        output.say(f"The results differ from {reference.results}.")
+        raise typer.Exit(1)
 
 
 def _shortest(number: float) -> str:

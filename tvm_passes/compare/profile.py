@@ -26,6 +26,7 @@ class KernelTime:
     kernel: str
     layers: tuple[str, ...]
     """Empty for a kernel that TVM made, whose name lists its operators."""
+    number_type: str
     seconds: float = 0
     operations: int = 0
     """Multiplies and adds of the layer as it is defined, however few the kernel makes."""
@@ -64,7 +65,9 @@ def kernel_times(built: Build, inputs: Inputs) -> list[KernelTime]:
         claims = [claim for claim in built.calls if claim.function == name]
         number = seen[name] % len(claims) if claims else seen[name]
         claim = claims[number] if claims else KernelCall(name, name)
-        row = found.setdefault((name, number), KernelTime(claim.kernel, claim.layers))
+        row = found.setdefault(
+            (name, number), KernelTime(claim.kernel, claim.layers, claim.number_type)
+        )
         row.seconds += statistics.median(run[2 * i + 1] - run[2 * i] for run in runs[1:])
         row.operations += claim.operations
         row.bytes += size

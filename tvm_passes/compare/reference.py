@@ -12,6 +12,7 @@ from ..files import temporary_folder
 from ..onnx.read import read
 from . import float32, peers
 from .accuracy import widened
+from .unrounded import node_by_node, quantizes, unrounded
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,8 @@ class Reference:
     """Takes whether to optimise. How far the two results differ shows how stable the model is."""
     narrow_dtypes: Collection[str]
     """The 16-bit floats that the model computes in, which the reference replaces by float32."""
+    unrounded: Callable[[], peers.Engine] | None = None
+    """For a quantized model, the float32 one from which the noise is measured."""
 
     @property
     def results(self) -> str:
@@ -29,16 +32,23 @@ class Reference:
 
 def of_onnx(path: Path, threads: int) -> Reference:
     model = read(path)
-    if not (narrow := float32.widen(model)):
-        return Reference(peers.ONNX_RUNTIME, partial(peers.onnx_runtime, path, threads), narrow)
+    narrow = float32.widen(model)
 
-    def engine(optimised: bool) -> peers.Engine:
+    def engine(changed: ir.Model, optimised: bool = False) -> peers.Engine:
         with temporary_folder() as folder:
-            ir.save(model, folder / "wide.onnx", external_data="wide.data")
-            run = peers.onnx_runtime(folder / "wide.onnx", threads, optimised)
+            ir.save(changed, folder / "changed.onnx", external_data="changed.data")
+            run = peers.onnx_runtime(folder / "changed.onnx", threads, optimised)
         return lambda inputs: run({name: widened(x) for name, x in inputs.items()})
 
-    return Reference(peers.ONNX_RUNTIME, engine, narrow)
+    if quantizes(model):
+        return Reference(
+            peers.ONNX_RUNTIME,
+            lambda _: engine(node_by_node(model)),
+            narrow,
+            lambda: engine(unrounded(model)),
+        )
+    as_it_is = partial(peers.onnx_runtime, path, threads)
+    return Reference(peers.ONNX_RUNTIME, partial(engine, model) if narrow else as_it_is, narrow)
 
 
 def of_torch(program: Any, threads: int) -> Reference:

@@ -5,7 +5,17 @@ from dataclasses import replace
 
 import numpy as np
 
-from ..kernels.specs import Array, Conv, Dense, Formula, InstanceNorm, NumberTypes, Quantized, Source, Window
+from ..kernels.specs import (
+    Array,
+    Conv,
+    Dense,
+    Formula,
+    InstanceNorm,
+    NumberTypes,
+    Quantized,
+    Source,
+    Window,
+)
 from ..kernels.specs.conv import needs_direct_sums
 from ..kernels.specs.source import InsertZeros
 from .graph import Anchor, Node

@@ -120,7 +120,9 @@ class _Writer:
         if name == "quantize":
             return self.add_rounding(dtype, dtype, *args)
         if name == "dequantize":
-            return self.add("multiply", dtype, self._less(args[0], args[2]), self.parameter(args[1]))
+            return self.add(
+                "multiply", dtype, self._less(args[0], args[2]), self.parameter(args[1])
+            )
         return self.add(name, dtype, *(self.visit(arg, dtype) for arg in args))
 
     def _node(self, x: Node) -> int:

@@ -7,14 +7,15 @@ import onnx_ir as ir
 
 from ..errors import Error, reported_as
 from .converters import CONVERTERS, tvm_converters
-from .converters.quantized import contrib
 from .spec import (
     bodies,
+    described,
     has_definition,
     is_deterministic,
     is_standard,
     name_of,
     needed,
+    opset_for,
     opset_of,
     to_proto,
 )
@@ -29,17 +30,15 @@ def check_operators(model: ir.Model) -> None:
     if opset_of(model) > (newest := onnx.defs.onnx_opset_version()):
         raise Error(f"the model has opset {opset_of(model)}, and onnx knows {newest}: upgrade onnx")
     for node in nodes:
-        with reported_as(f"cannot import {node.op_type} {name_of(node)!r}"):
+        context.opset_imports = {"": (opset := opset_for(node, opset_of(model)))}
+        with reported_as(f"cannot import {described(node)}"):
             if node.op_type == "GroupNormalization":
                 pass  # The checker refuses its first version, which is deprecated.
-            elif contrib.has(node):
-                contrib.check(node)
-                continue
             elif node.op_type != "If":
                 onnx.checker.check_node(to_proto(node), context)
             elif [len(body.outputs) for body in bodies(node)] != [len(node.outputs)] * 2:
                 raise ValueError("it needs two branches, each with as many outputs as it has")
-            _check_inputs(node, opset_of(model))
+            _check_inputs(node, opset)
 
 
 def _check_inputs(node: ir.Node, opset: int) -> None:
@@ -71,8 +70,7 @@ def _check_importable(model: ir.Model, nodes: list[ir.Node]) -> None:
         if is_deterministic(node) and variable.isdisjoint(read):
             continue
         variable.update(node.outputs)
-        is_converted = node.op_type in converted if standard else contrib.has(node)
-        if not is_converted and not has_definition(node):
+        if not (standard and node.op_type in converted) and not has_definition(node):
             kind = node.op_type if standard else f"{node.domain}.{node.op_type}"
             missing.setdefault(kind, []).append(name_of(node))
     if missing:

@@ -13,14 +13,14 @@ from onnx.reference import ReferenceEvaluator
 from .. import limits
 from ..errors import Error
 from .inference import infer, sizes_of
-from .spec import is_deterministic, to_proto
+from .spec import is_deterministic, opset_for, to_proto
 
 _NOT_EVALUATED = (
     *("BatchNormalization", "Dropout", "Erf", "GatherElements", "Gelu", "GroupNormalization"),
     *("GRU", "Hardmax", "HardSwish", "LayerNormalization", "LogSoftmax", "LRN", "LSTM"),
     *("MatMulInteger", "MaxUnpool", "MeanVarianceNormalization", "RMSNormalization", "RNN"),
     *("RoiAlign", "Softmax", "AveragePool", "Conv", "ConvTranspose", "GridSample", "LpPool"),
-    *("ConvInteger", "MaxPool", "QLinearConv", "QLinearMatMul", "Resize", "Upsample"),
+    *("ConvInteger", "MaxPool", "Resize", "Upsample"),
 )
 """Converted even on constants. Every BatchNorm belongs in the report, and the windows and resizes
 would take the evaluator minutes. The others it gets wrong for some opset, dtype or attribute."""
@@ -75,7 +75,7 @@ class Evaluator:
             feeds = {name: x.reshape(()) for name, x in feeds.items()}
         if op in ("Div", "Mod") and (by := feeds[proto.input[1]]).dtype.kind in "iu" and 0 in by:
             raise ValueError("it divides a whole number by zero")
-        types = infer(proto, feeds, self.opset)
+        types = infer(proto, feeds, opset := opset_for(node, self.opset))
         dtypes = [_dtype(types.get(name)) for name in proto.output]
         if op == "QuantizeLinear" and np.dtype(dtypes[0]).kind in "iu" and _overflows(proto, feeds):
             return None
@@ -91,7 +91,7 @@ class Evaluator:
         # Given a bare node, the evaluator ignores `opsets` and uses the newest.
         given = [*map(helper.make_empty_tensor_value_info, feeds)]
         wanted = [*map(helper.make_empty_tensor_value_info, proto.output)]
-        opset = max(self.opset, _EVALUATED_AS.get(op, 0))
+        opset = max(opset, _EVALUATED_AS.get(op, 0))
         with np.errstate(all="ignore"):
             graph = helper.make_graph([proto], "constant", given, wanted)
             results = ReferenceEvaluator(graph, opsets={"": opset}).run(None, feeds)

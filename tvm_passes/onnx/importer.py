@@ -26,10 +26,9 @@ from ..signature import Signature
 from .constants import Evaluator
 from .converters import CONVERTERS, EXPLAINING, quantization, tvm_converters
 from .converters.dynamic import broadcast_inputs
-from .converters.quantized import contrib
 from .inference import Operand, empty_of, infer, typed
 from .node import Node, Value, as_expr, as_operand, unless
-from .spec import BROADCASTING, has_definition, is_standard, needed, opset_of, to_proto
+from .spec import BROADCASTING, has_definition, needed, opset_for, opset_of, to_proto
 
 
 @collector_paused()
@@ -60,7 +59,9 @@ def _unpacked(node: Node, packed: relax.Expr) -> Sequence[Value]:
 def _check_window(node: Node) -> None:
     """A kernel may write out all that its window slides over, however small its result is."""
     names = ("pads", "dilations", "strides", "kernel_shape", "output_padding", "output_shape")
-    if node.source.op_type.endswith(("Conv", "ConvTranspose", "Pool", "Unpool", "Col2Im")):
+    if node.source.op_type.endswith(
+        ("Conv", "ConvInteger", "ConvTranspose", "Pool", "Unpool", "Col2Im")
+    ):
         for name in names:
             if max(map(abs, node.attribute(name) or [0])) > limits.WINDOW:
                 raise node.error(f"has {name} over the limit of {limits.WINDOW:,}")
@@ -86,7 +87,7 @@ class _Importer:
     def graph(self, graph: ir.Graph) -> list[Value]:
         for source in needed(graph):
             inputs = [None if value is None else self.value(value) for value in source.inputs]
-            node = Node(source, inputs, self.opset, self.builder, self.roundings)
+            node = Node(source, inputs, opset_for(source, self.opset), self.builder, self.roundings)
             with reported_as(f"cannot import {node}"):
                 results = [*map(node.result, self.convert(node))]
             for result in results:
@@ -110,8 +111,6 @@ class _Importer:
             is_weights = quantization.is_for_layers(node.source.outputs[0])
             if is_weights and (weights := quantization.stored_weights(node)) is not None:
                 return [weights]
-        if not is_standard(node.source):
-            return self.of_onnx_runtime(node)
         if (folded := self.fold(node)) is not None:
             return folded
         proto, expected = to_proto(node.source), {}
@@ -121,7 +120,7 @@ class _Importer:
         is_typed = len(operands) == len(given)
         if is_typed:
             with suppress(*[onnx.shape_inference.InferenceError] * (op in EXPLAINING)):
-                expected = infer(proto, operands, self.opset)
+                expected = infer(proto, operands, node.opset)
         if any(isinstance(x, np.ndarray) and not x.size for x in node.values[:3]):
             empties = [empty_of(expected.get(name)) for name in proto.output]
             if all(x is not None for x in empties):
@@ -137,11 +136,6 @@ class _Importer:
         if has_definition(node.source) and is_typed:
             return self.spelled_out(node, proto, operands)
         raise node.error("cannot be imported")
-
-    def of_onnx_runtime(self, node: Node) -> Sequence[Value]:
-        """An operator of that domain. ONNX has no schema for it, and so can infer nothing."""
-        _check_window(node)
-        return [contrib.OPERATORS[node.source.op_type].convert(node)]
 
     def spelled_out(
         self, node: Node, proto: onnx.NodeProto, operands: dict[str, Operand]

@@ -19,7 +19,7 @@ from ..kernels.guard import guard
 from ..relax.constants import to_relax
 from ..relax.values import NARROW_FLOATS, cast, dtype, static_shape
 from .inference import Operand, type_of
-from .spec import name_of
+from .spec import described, name_of
 
 Value: TypeAlias = np.ndarray | relax.Expr | tuple[Any, ...] | None
 """An array if it is known at compile time. A sequence is a tuple of values. None is an optional
@@ -78,7 +78,7 @@ class Node:
     """The casts that `narrowed` has made in this model."""
 
     def __str__(self) -> str:
-        return f"{self.source.op_type} {name_of(self.source)!r}"
+        return described(self.source)
 
     def error(self, problem: str) -> Error:
         return Error(f"{self} {problem}")

@@ -15,6 +15,7 @@ from ..signature import Signature
 from .batch_norm import explain, rewrite_batch_norms
 from .checks import check_operators
 from .importer import to_relax
+from .operator_form import to_qdq
 from .read import Source, read, signature_of
 from .value_info import ValueInfo
 
@@ -25,6 +26,7 @@ class OnnxProgram:
     def __init__(self, source: Source, has_exact_outputs: bool = False) -> None:
         """Declared output types are ignored, or with `has_exact_outputs` checked."""
         self._model, self._has_exact_outputs = read(source), has_exact_outputs
+        to_qdq(self._model)
         check_operators(self._model)
         self.signature = signature_of(self._model)
         for port in self.signature.inputs:

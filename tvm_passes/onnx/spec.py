@@ -12,6 +12,9 @@ _DEFAULT_DOMAIN = ("", "ai.onnx")
 _OLDEST_OPSET = 7
 GEMM_OF_ANY_RANK = 29
 """From this opset, the first input of a Gemm need not be a matrix."""
+WRITTEN_AS = "tvm_passes.written_as"
+"""In the metadata of a node that we made: the type of the model's own node that it is a part of."""
+_QUANTIZING_OPSET = 23
 BROADCASTING = (
     *("Add", "And", "BitShift", "BitwiseAnd", "BitwiseOr", "BitwiseXor", "Div", "Equal", "Greater"),
     *("GreaterOrEqual", "Less", "LessOrEqual", "Max", "Mean", "Min", "Mod", "Mul", "Or", "Pow"),
@@ -25,6 +28,17 @@ def opset_of(model: ir.Model) -> int:
     if opset < _OLDEST_OPSET:
         raise Error(f"the model has opset {opset}; the oldest that is read is {_OLDEST_OPSET}")
     return opset
+
+
+def opset_for(node: ir.Node, opset: int) -> int:
+    """The model's, unless we made the node and it quantizes: an old opset could not say it."""
+    is_ours = WRITTEN_AS in node.metadata_props and node.op_type.endswith("uantizeLinear")
+    return _QUANTIZING_OPSET if is_ours else opset
+
+
+def described(node: ir.Node) -> str:
+    """As a message names it."""
+    return f"{node.metadata_props.get(WRITTEN_AS, node.op_type)} {name_of(node)!r}"
 
 
 def is_standard(node: ir.Node) -> bool:

@@ -18,14 +18,15 @@ from ..fold.graph import Shape, Size
 from ..signature import Signature
 from .constants import Evaluator
 from .inference import Operand, infer, sizes_of
-from .spec import GEMM_OF_ANY_RANK, bodies, is_standard, opset_of, to_proto
+from .spec import GEMM_OF_ANY_RANK, bodies, is_standard, opset_for, opset_of, to_proto
 
 _SYMBOLS = -(1 << 40)
 """In a tensor that holds a shape, open dimension number `i` is written as `_SYMBOLS - i`."""
 _ONLY_MOVE = ("Concat", "Gather", "Identity", "Slice", "Squeeze", "Unsqueeze")
 """Operators that only move elements, and so can be run on a tensor that holds open dimensions."""
 _QUANTIZING = ("QuantizeLinear", "DequantizeLinear")
-"""Operators whose results are not taken as constants: folding into them would undo quantization."""
+"""Operators whose results are not taken as constants, since folding into them would undo
+quantization. A BatchNorm's own statistics are the exception."""
 
 
 class ValueInfo:
@@ -94,7 +95,10 @@ class ValueInfo:
             like = np.zeros((), self.dtypes[inputs[1]].numpy())
             self._define(node.outputs[0], *self._evaluator(node, [array, like]) or ())
             return True
-        if op in _QUANTIZING or any(self._contents(value) is None for value in inputs):
+        if any(self._contents(value) is None for value in inputs):
+            return False
+        readers = (user.op_type for user in node.outputs[0].consumers())
+        if op in _QUANTIZING and any(each != "BatchNormalization" for each in readers):
             return False
         has_symbols = any(value in self._sizes for value in inputs)
         if has_symbols:
@@ -151,7 +155,11 @@ class ValueInfo:
             self.shapes[y] = self._named(_reshaped(self.shapes.get(inputs[0]), sizes, keeps_zero))
             self.dtypes[y] = self.dtypes[inputs[0]]
             return
-        found = infer(to_proto(node), {v.name or "": self._operand(v) for v in inputs}, self.opset)
+        found = infer(
+            to_proto(node),
+            {v.name or "": self._operand(v) for v in inputs},
+            opset_for(node, self.opset),
+        )
         for value in node.outputs:
             if (ty := found.get(value.name or "")) and ty.tensor_type.elem_type:
                 self.dtypes[value] = ir.DataType(ty.tensor_type.elem_type)

@@ -28,7 +28,9 @@ class Encoding:
 
     def in_dtype(self, other: str) -> Encoding:
         """The one that has the same real values."""
-        return Encoding(other, self.scale, self.zero + np.iinfo(other).min - np.iinfo(self.dtype).min)
+        return Encoding(
+            other, self.scale, self.zero + np.iinfo(other).min - np.iinfo(self.dtype).min
+        )
 
 
 def per_tensor(graph: Graph, var: relax.Expr) -> Encoding | None:

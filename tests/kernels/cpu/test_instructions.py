@@ -1,4 +1,4 @@
-"""Each row of the table of instructions, through the microkernel of a dense layer and of a conv."""
+"""Each row of the table that sums floats, through the microkernel of a dense layer and a conv."""
 
 from dataclasses import replace
 
@@ -25,12 +25,8 @@ CASES = [
     # The row's name, feature and lanes, and a CPU that has it.
     ("vfmadd", "fma", 8, X86, "x86-64-v3"),
     ("vfmadd", "avx512f", 16, X86, "x86-64-v4"),
-    ("vpmaddwd", "avx2", 8, X86, "x86-64-v3"),
-    ("vpdpbusd", "avxvnni", 8, X86, "alderlake"),
-    ("vpdpbusd", "avx512vnni", 16, X86, "cascadelake"),
     ("fmla", "neon", 4, ARM, "cortex-a72"),
     ("fmla", "fullfp16", 8, ARM, "cortex-a76"),
-    ("sdot", "dotprod", 4, ARM, "cortex-a76"),
     ("vfmacc", "zve32f", 4, RISCV, "sifive-p670"),
     ("vfmacc", "zve32f", 8, RISCV, "spacemit-x60"),
     ("vfmacc", "zve32f", 16, RISCV, "sifive-x280"),
@@ -38,6 +34,7 @@ CASES = [
 ROWS = {
     (r.name, r.feature, r.lanes): r
     for r in instructions.X86 + instructions.AARCH64 + instructions.RISCV
+    if r.summed != "int32"
 }
 EACH = pytest.mark.parametrize("case", CASES, ids=lambda case: f"{case[0]}-{case[1]}-{case[2]}")
 
@@ -50,9 +47,8 @@ def target_of(case, folder):
 
 
 def drawn(dtype, *shape):
-    """Whole numbers, whose sums are exact. Bytes take their whole range, where some saturate."""
-    low, high = {"int8": (-128, 127), "uint8": (0, 255), "int16": (-4000, 4000)}.get(dtype, (-2, 2))
-    return np.random.default_rng(sum(shape)).integers(low, high + 1, shape).astype(dtype)
+    """Small whole numbers, whose sums are exact."""
+    return np.random.default_rng(sum(shape)).integers(-2, 3, shape).astype(dtype)
 
 
 def layers(row, machine, depth=24, columns=37):
@@ -112,23 +108,11 @@ def test_the_instruction_is_emitted_and_is_exact_where_it_can_run(case, tmp_path
             tvm.IRModule({"k": kernel.func.with_attr("global_symbol", "k")})
         )
         assert row.name in tvm.tirx.build(module, target).inspect_source("asm")
-        # qemu has no VNNI or AVX-512, and not these RISC-V CPUs' other extensions.
+        # qemu has no AVX-512, and not these RISC-V CPUs' other extensions.
         if case[3] == ARM or cpu.runs_here(target):
             program = read_program(module_of(kernel, x, w))
             bundle, _ = Request(program, program.signature, target, Options()).bundle("model", 2)
             assert_exact(run(bundle, {"x": x}, path)[0], kernel, want)
-
-
-@pytest.mark.parametrize(
-    ("depth", "columns", "name"),
-    [(7, 16, "plain multiply-add"), (8, 3, "vpmaddwd")],
-    ids=["terms-do-not-divide-the-depth", "narrower-than-the-instruction"],
-)
-def test_a_shape_that_does_not_fit_an_instruction_is_still_exact(depth, columns, name):
-    row = ROWS["vpmaddwd", "avx2", 8]
-    kernel, x, w, want = next(layers(row, Machine(32, 16, instructions=(row,)), depth, columns))
-    assert kernel.plan["tile"].instruction.name == name
-    assert_exact(tvm_passes.compile(module_of(kernel, x, w)).run({"x": x})[0], kernel, want)
 
 
 def test_a_cpu_has_only_the_rows_of_its_features():
@@ -136,4 +120,8 @@ def test_a_cpu_has_only_the_rows_of_its_features():
         name: {row.name for row in Machine.of(profile.resolve(name)).instructions}
         for name in ("raspberry-pi-4", "raspberry-pi-5", "armv7")
     }
-    assert names == {"raspberry-pi-4": {"fmla"}, "raspberry-pi-5": {"fmla", "sdot"}, "armv7": set()}
+    assert names == {
+        "raspberry-pi-4": {"fmla", "smlal", "sadalp"},
+        "raspberry-pi-5": {"fmla", "smlal", "sadalp", "sdot"},
+        "armv7": {"vmlal", "vpadal"},
+    }

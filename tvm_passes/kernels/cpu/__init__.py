@@ -6,7 +6,13 @@ from . import copy, dense, pool, recurrent, reductions
 from .conv import depthwise, direct, fused_depthwise, fused_norm, integer_winograd, winograd
 
 RULES: Rules = {
-    specs.Conv: (winograd.kernel, integer_winograd.kernel, depthwise.in_blocks, direct.kernel, depthwise.kernel),
+    specs.Conv: (
+        winograd.kernel,
+        integer_winograd.kernel,
+        depthwise.in_blocks,
+        direct.kernel,
+        depthwise.kernel,
+    ),
     specs.Copy: (copy.to_channels_last, copy.by_squares, copy.to_bytes, copy.kernel),
     specs.Dense: (dense.kernel,),
     specs.FusedLayers: (fused_depthwise.kernel, fused_norm.kernel),

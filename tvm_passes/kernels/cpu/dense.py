@@ -43,7 +43,11 @@ def _packing(dense: Dense, tile: Tile) -> Packing:
 
 def kernel(dense: Dense, machine: Machine) -> Kernel:
     def step_cycles(op: Instruction) -> float:
-        return op.cycles / op.terms if op.lanes <= dense.columns and op.rows <= dense.rows else math.inf
+        return (
+            op.cycles / op.terms
+            if op.lanes <= dense.columns and op.rows <= dense.rows
+            else math.inf
+        )
 
     instruction = quantized.instruction_for(dense, machine, step_cycles)
     dense = quantized.lowered(dense, instruction)

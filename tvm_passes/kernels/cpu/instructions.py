@@ -32,7 +32,9 @@ AARCH64 = (
     Row("smlal", "neon", *_S16, 4),
     _pairwise("sadalp", "neon", *_S8, 4, intrinsic="llvm.aarch64.neon.saddlp"),
     Row("sdot", "dotprod", *_S8, 4, 4, "llvm.aarch64.neon.sdot"),
-    Row("smmla", "i8mm", *_S8, 4, 8, "llvm.aarch64.neon.smmla", "matrix", rows=2, weight_registers=2),
+    Row(
+        "smmla", "i8mm", *_S8, 4, 8, "llvm.aarch64.neon.smmla", "matrix", rows=2, weight_registers=2
+    ),
 )
 ARMV7 = (
     Row("vmlal", "neon", *_S16, 4),

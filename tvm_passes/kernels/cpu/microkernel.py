@@ -49,7 +49,9 @@ class Tile:
     @staticmethod
     def every(machine: Machine, instruction: Instruction, lanes: int) -> list[Tile]:
         cost = Tile.scalar_cost if machine.scalars == "memory" else 1.5
-        return [Tile(*each, lanes, instruction, cost) for each in machine.register_tiles(instruction)]
+        return [
+            Tile(*each, lanes, instruction, cost) for each in machine.register_tiles(instruction)
+        ]
 
     @property
     def width(self) -> int:
@@ -132,7 +134,9 @@ class Sums:
             return code.vectors(size, lambda t: as_operands(op, *factors(0, j, 0, t)[1:]))
 
         def input_of(row: Expr) -> Vector:
-            return code.vector(op.terms, lambda t: factors(row, 0, 0, t)[0].astype(op.multiplied[0]))
+            return code.vector(
+                op.terms, lambda t: factors(row, 0, 0, t)[0].astype(op.multiplied[0])
+            )
 
         weights = [*map(weights_of, range(tile.vectors))]
         with code.unrolled(tile.rows // op.rows) as group:

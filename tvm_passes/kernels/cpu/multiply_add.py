@@ -26,7 +26,9 @@ from .builder import CpuBuilder, whole
 _PAIR_SUMS = {8: "llvm.x86.avx2.pmadd.wd", 16: "llvm.x86.avx512.pmaddw.d.512"}
 """By the lanes: the instruction that, with factors of 1, adds neighbouring 16-bit numbers."""
 
-Form = Callable[[CpuBuilder, Instruction, Sequence[Vector], Sequence[Vector], Sequence[Vector]], None]
+Form = Callable[
+    [CpuBuilder, Instruction, Sequence[Vector], Sequence[Vector], Sequence[Vector]], None
+]
 """Takes the sums and the terms of the input, for each of the instruction's rows, and the weights."""
 
 

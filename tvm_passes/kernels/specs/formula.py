@@ -60,7 +60,9 @@ class Formula:
             return self
         *steps, last = self.steps
         if last.op in ROUNDINGS:
-            return replace(self, steps=(*steps, replace(last, dtype=dtype, value=last.value - zero)))
+            return replace(
+                self, steps=(*steps, replace(last, dtype=dtype, value=last.value - zero))
+            )
         end, wide = len(self.steps), dtype if dtype in ("float32", "int32") else "int16"
         steps += last, Step("cast", wide, (end - 1,))
         if zero:

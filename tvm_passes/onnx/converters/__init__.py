@@ -19,8 +19,7 @@ from . import (
     slicing,
     sorting,
 )
-from .layers import norms, products, recurrent, resize, sampling, suppression, windows
-from .quantized import standard
+from .layers import integers, norms, products, recurrent, resize, sampling, suppression, windows
 
 _IN_C = ("Acos", "Acosh", "Asin", "Asinh", "Atan", "Atanh", "Cosh", "Expm1", "Log1p", "Sinh", "Tan")
 
@@ -43,7 +42,7 @@ CONVERTERS: dict[str, Callable[[Node], Value | list[Value]]] = {
     "ConcatFromSequence": sequences.concat,
     "ConstantOfShape": shapes.constant_of_shape,
     "Conv": windows.conv,
-    "ConvInteger": standard.integer_conv,
+    "ConvInteger": integers.conv,
     "ConvTranspose": windows.conv_transpose,
     "CumProd": reductions.cumulative(relax.op.cumprod),
     "CumSum": reductions.cumulative(relax.op.cumsum),
@@ -81,7 +80,7 @@ CONVERTERS: dict[str, Callable[[Node], Value | list[Value]]] = {
     "LpPool": windows.lp_pool,
     "LRN": norms.local_response_norm,
     "MatMul": products.matmul,
-    "MatMulInteger": standard.integer_matmul,
+    "MatMulInteger": integers.matmul,
     "Max": arithmetic.variadic(relax.op.maximum),
     "MaxPool": windows.max_pool,
     "MaxRoiPool": sampling.max_roi_pool,
@@ -100,8 +99,6 @@ CONVERTERS: dict[str, Callable[[Node], Value | list[Value]]] = {
     "Pad": slicing.pad,
     "Pow": arithmetic.power,
     "PRelu": activations.prelu,
-    "QLinearConv": standard.conv,
-    "QLinearMatMul": standard.matmul,
     "QuantizeLinear": quantization.quantize,
     "Range": shapes.arange,
     "Reshape": shapes.reshape,
@@ -144,6 +141,6 @@ EXPLAINING = {
     *("AveragePool", "BatchNormalization", "Conv", "ConvTranspose", "Expand", "Gemm"),
     *("GlobalAveragePool", "GlobalMaxPool", "GRU", "InstanceNormalization", "LSTM", "MaxPool"),
     *("NonMaxSuppression", "OneHot", "Pad", "Range", "Reshape", "Resize", "RNN", "Slice"),
-    *("ConvInteger", "QLinearConv", "TopK", "Upsample"),
+    *("ConvInteger", "TopK", "Upsample"),
 }
 """Operators whose converters check shapes, and explain a bad one better than ONNX's inference."""

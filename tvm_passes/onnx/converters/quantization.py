@@ -35,7 +35,9 @@ def check_parameters(node: Node, dtype: str) -> None:
     if node.dtype(2) != dtype:
         raise node.error(f"has a zero point of type {node.dtype(2)}, for a tensor of {dtype}")
     if node.shape(1) != node.shape(2) and not (_is_scalar(node, 1) and _is_scalar(node, 2)):
-        raise node.error(f"has a scale of shape {node.shape(1)}, but a zero point of {node.shape(2)}")
+        raise node.error(
+            f"has a scale of shape {node.shape(1)}, but a zero point of {node.shape(2)}"
+        )
 
 
 def output_dtype(node: Node) -> str:
@@ -47,10 +49,8 @@ def _is_scalar(node: Node, i: int) -> bool:
     return node.shape(i) in ((), (1,))
 
 
-def _axis(node: Node, axis: int | None) -> int:
-    if axis is None:
-        axis = node.attribute("axis", 1)
-    return node.axis(axis) if node.rank(0) != 1 else 0
+def _axis(node: Node) -> int:
+    return node.axis(node.attribute("axis", 1)) if node.rank(0) != 1 else 0
 
 
 def _constants(node: Node, dtype: str) -> tuple[relax.Expr, relax.Expr] | None:
@@ -77,7 +77,7 @@ def is_for_layers(value: ir.Value) -> bool:
     return not value.is_graph_output() and all(takes(*use) for use in value.uses())
 
 
-def stored_weights(node: Node, axis: int | None = None) -> relax.Expr | None:
+def stored_weights(node: Node) -> relax.Expr | None:
     """A constant that is dequantized, left as whole numbers for the layer that takes it."""
     values, dtype = node.values[0], _STORED_AS.get(node.dtype(0))
     if not isinstance(values, np.ndarray) or not dtype or not values.ndim:
@@ -86,18 +86,18 @@ def stored_weights(node: Node, axis: int | None = None) -> relax.Expr | None:
         return None
     if not (given := _constants(node, dtype)):
         return None
-    axis = 0 if _is_scalar(node, 1) else _axis(node, axis)
+    axis = 0 if _is_scalar(node, 1) else _axis(node)
     if not _is_scalar(node, 1) and node.shape(1) != values.shape[axis : axis + 1]:
         return None
     return op.dequantize(const(values, dtype), *given, axis)
 
 
-def _spread(node: Node, i: int, axis: int | None = None) -> relax.Expr:
+def _spread(node: Node, i: int) -> relax.Expr:
     """A scale or a zero point, in a shape that broadcasts to the first input's."""
     (x, _), sizes, block = readable(node, i), node.shape(i), node.attribute("block_size", 0)
     if not block and sizes in ((), (1,)):
         return op.reshape(x, ())
-    axis = _axis(node, axis)
+    axis = _axis(node)
     node.settle({} if block else {axis: sizes[0]})
     wanted = list(node.shape(0) if block else node.dims(0)[axis : axis + 1])
     if block > 0:
@@ -144,11 +144,11 @@ def quantize(node: Node) -> relax.Expr:
     return _quantized(node, ratio, _spread(node, 2) if node.has(2) else int64(0), to)
 
 
-def dequantize(node: Node, axis: int | None = None) -> relax.Expr:
+def dequantize(node: Node) -> relax.Expr:
     to = node.dtype_attribute("output_dtype", node.dtype(1))
     if to == "float32" and (constants := _per_tensor(node, node.dtype(0))):
         return op.dequantize(node.input(0), *constants, 0)
-    given = [_spread(node, i, axis) for i in (1, 2) if node.has(i)]
+    given = [_spread(node, i) for i in (1, 2) if node.has(i)]
     x, own = readable(node, 0)
     exact = "int32" if "int" in own else own
 

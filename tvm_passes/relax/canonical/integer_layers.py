@@ -34,7 +34,10 @@ _SAME_SCALE = 1e-6
 
 def integer_layers() -> tvm.transform.Pass:
     def rewrite(graph: Graph, _: relax.BlockBuilder) -> relax.Function | None:
-        if not any(c.name == "dequantize" or (c.name in LAYERS and dtype(c) == "int32") for c in graph.calls.values()):
+        if not any(
+            c.name == "dequantize" or (c.name in LAYERS and dtype(c) == "int32")
+            for c in graph.calls.values()
+        ):
             return None
         return map_blocks(graph.function, _Layers(graph).rewrite)
 
@@ -67,7 +70,11 @@ class Stored:
             return None
         if call.name == "multiply":
             factor = graph.constant(call.args[1])
-            return Stored(inner.values, inner.scales * factor) if factor is not None and not factor.ndim else None
+            return (
+                Stored(inner.values, inner.scales * factor)
+                if factor is not None and not factor.ndim
+                else None
+            )
         if call.name == "permute_dims":
             order = call.attrs.axes and ints(call.attrs.axes)
             return Stored(inner.values.transpose(order), inner.scales.transpose(order))
@@ -165,7 +172,9 @@ class _Layers:
         add = None if user is None else self.graph.call(user, "add")
         for x in add.args if add else ():
             if (stored := Stored.of(self.graph, x)) and stored.values.dtype == np.int64:
-                values, scales = (by_channel(layer, each) for each in (stored.values, stored.scales))
+                values, scales = (
+                    by_channel(layer, each) for each in (stored.values, stored.scales)
+                )
                 if values is not None and np.allclose(scales, scale, _SAME_SCALE, 0):
                     self.biased[user] = var
                     return values
@@ -185,7 +194,12 @@ class _Layers:
         low, high = rows.min(1), rows.max(1)
         shifts = np.maximum(high - 127, 0) + np.minimum(low + 128, 0)
         is_whole = layer.name == "matmul" or layer.attrs.groups == 1
-        if not shifts.any() or not is_whole or len(rows) < _LEAST_SHIFTED or (high - low).max() > 255:
+        if (
+            not shifts.any()
+            or not is_whole
+            or len(rows) < _LEAST_SHIFTED
+            or (high - low).max() > 255
+        ):
             return self.named(var, layer, x, weights, bias, to)
         axis = int(layer.name == "matmul" or layer.name in TRANSPOSED_CONVS)
         sizes = list(shape(var))

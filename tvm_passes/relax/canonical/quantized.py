@@ -22,7 +22,16 @@ from ..quantized import Encoding, per_tensor
 from ..values import dtype, ints, is_static, shape
 from .integer_layers import Stored, integer_layers
 
-_MOVING = (*RESHAPES, *MAX_POOLS, "concat", "pad", "permute_dims", "repeat", "strided_slice", "take")
+_MOVING = (
+    *RESHAPES,
+    *MAX_POOLS,
+    "concat",
+    "pad",
+    "permute_dims",
+    "repeat",
+    "strided_slice",
+    "take",
+)
 
 
 def keep_quantized(preferred: str | None) -> tvm.transform.Pass:
@@ -64,7 +73,11 @@ class _Block:
     def rewrite(self, block: relax.BindingBlock) -> Iterator[relax.Binding]:
         for binding in block.bindings:
             call = self.graph.calls.get(binding.var)
-            if call and isinstance(block, relax.DataflowBlock) and is_static(binding.var, ("float32", "int8", "uint8")):
+            if (
+                call
+                and isinstance(block, relax.DataflowBlock)
+                and is_static(binding.var, ("float32", "int8", "uint8"))
+            ):
                 binding = relax.VarBinding(binding.var, self.value(binding.var, call))
             yield from self.bindings
             self.bindings.clear()
@@ -110,7 +123,9 @@ class _Block:
         if concat and x not in self.reals and self.graph.only_user(x) is not None:
             parts = self.graph.data_inputs(concat)
             if parts and all(self.graph.constant(part) is None for part in parts):
-                return relax.op.concat([self.quantized(p, encoding) for p in parts], concat.attrs.axis)
+                return relax.op.concat(
+                    [self.quantized(p, encoding) for p in parts], concat.attrs.axis
+                )
         return relax.op.quantize(self.read(x), *_parameters(encoding), 0, encoding.dtype)
 
     def move(self, var: relax.Var, call: Call) -> None:
@@ -127,7 +142,12 @@ class _Block:
             if a.pad_mode == "constant" and a.pad_value:
                 return
             value = relax.op.nn.pad(q, ints(a.pad_width), a.pad_mode, float(encoding.zero))
-        elif call.name == "take" and a.mode == "nan" or call.name in MAX_POOLS and not _always_meets(call):
+        elif (
+            call.name == "take"
+            and a.mode == "nan"
+            or call.name in MAX_POOLS
+            and not _always_meets(call)
+        ):
             return
         else:
             value = relax.Call(call.op, [q, *call.args[1:]], a)

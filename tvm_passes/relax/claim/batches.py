@@ -58,7 +58,9 @@ class _Slicer:
         if var not in graph.calls or not is_static(var, _DTYPES) or var.ty.ndim < 2:
             return 0
         call, inputs, count = graph.calls[var], graph.inputs[var], shape(var)[0]
-        if count == 1 or not all(is_static(x, _DTYPES) and shape(x)[:1] == (count,) for x in inputs):
+        if count == 1 or not all(
+            is_static(x, _DTYPES) and shape(x)[:1] == (count,) for x in inputs
+        ):
             return 0
         op = self.reader.operator(var)
         if isinstance(op, tuple) or call.name == "concat":
@@ -101,7 +103,11 @@ class _Slicer:
             if size > max(1, count / 8) * self.cache_bytes or (size and graph.call(var, "concat"))
         ]
         end = large[-1] + 1 if large else 0
-        while not is_quantized and 0 < end < len(run) and isinstance(self.reader.operator(run[end]), tuple):
+        while (
+            not is_quantized
+            and 0 < end < len(run)
+            and isinstance(self.reader.operator(run[end]), tuple)
+        ):
             end += 1
         convs = sum(bool(graph.call(var, *CONVS, *TRANSPOSED_CONVS)) for var in run[:end])
         return end if convs > 1 else 0

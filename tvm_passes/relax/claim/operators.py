@@ -65,10 +65,18 @@ class Reader:
         if layer := IntegerLayer.of(self.graph, var):
             x = self.node(layer.input).array
             anchor = _READERS[layer.call.name](self, layer.call, x)
-            return anchors.quantized(anchor, layer.zero, layer.bias) if isinstance(anchor, Anchor) else None
+            return (
+                anchors.quantized(anchor, layer.zero, layer.bias)
+                if isinstance(anchor, Anchor)
+                else None
+            )
         if call.name in ("quantize", "dequantize"):
             found = per_tensor(self.graph, var)
-            return (call.name, self.node(call.args[0]), found.scale, float(found.zero)) if found else None
+            return (
+                (call.name, self.node(call.args[0]), found.scale, float(found.zero))
+                if found
+                else None
+            )
         if call.name in _SPELLED or call.name in OPERATORS:
             return self._term(var, call)
         dtypes = (*FLOATS, *BYTES) if call.name in _ON_BYTES else FLOATS

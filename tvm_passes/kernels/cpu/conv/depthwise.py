@@ -162,7 +162,14 @@ class Loops:
             code.fetch_ahead([x], Point((image, Lane(block, 0, depthwise.lanes), *rows, column)))
 
     def _run(
-        self, x: Region, weights: Panel, image: Expr, block: Expr, row: list[Expr], start: Expr, is_border: bool
+        self,
+        x: Region,
+        weights: Panel,
+        image: Expr,
+        block: Expr,
+        row: list[Expr],
+        start: Expr,
+        is_border: bool,
     ) -> None:
         code, depthwise, conv = self.code, self.depthwise, self.conv
         lanes, (*rows, columns) = depthwise.lanes, conv.window.kernel

@@ -85,7 +85,9 @@ class Loops:
         """One tile of channels, over the cache tile."""
         code, is_reused = self.code, math.prod(self.pixel_tiles) > 1
         skipped = self.sorted.safe_steps(channels) if self.sorted else 0
-        weights = panel(code, self.tile, self.weights, channels, is_reused or bool(self.sorted), skipped)
+        weights = panel(
+            code, self.tile, self.weights, channels, is_reused or bool(self.sorted), skipped
+        )
         with code.loops(*self.direct.phases.counts) as phase, code.loops(*self.pixel_tiles) as at:
             pixel, number = self._pixels(corner, at), ravel(at, self.pixel_tiles)
             place = _Place(image, channels, phase, pixel, number)
@@ -163,7 +165,9 @@ class Loops:
         streams = next_panel(self.weights, number, math.prod(tiles), place.number, uses)
         start = partial(self._start, number) if self.starts else None
         if self.sorted:
-            return self.sorted.sums(x.memory, window, self.weights, weights, place.channels, streams, start)
+            return self.sorted.sums(
+                x.memory, window, self.weights, weights, place.channels, streams, start
+            )
         run = 1 if is_narrow else direct.run // terms
         taps = direct.taps if direct.is_along_row else direct.phases.taps(place.phase)
         streams += self._epilogue_streams(y, place)

@@ -74,7 +74,9 @@ class Direct:
     def _instruction(self, conv: Conv, machine: Machine) -> Instruction:
         def cycles(op: Instruction) -> float:
             """For a row of taps of one channel, or infinite if it does not fit."""
-            if conv.groups > 1 and (conv.depth % op.terms or conv.channels // conv.groups % op.lanes):
+            if conv.groups > 1 and (
+                conv.depth % op.terms or conv.channels // conv.groups % op.lanes
+            ):
                 return math.inf
             run = conv.window.kernel[-1] if _has_neighbouring_taps(conv) else conv.depth
             return op.cycles * ceil_div(run, op.terms)
@@ -131,7 +133,10 @@ class Direct:
         """For one tile of channels, with a cycle to fetch each vector of its weights."""
         count = math.prod(self.pixel_tiles(tile, cache_tile))
         finding = tile.rows * _PIXEL_CYCLES * self.crosses_rows(tile, cache_tile)
-        return count * (self.tile_cycles(tile) + finding) + self.steps * tile.vectors / self.instruction.terms
+        return (
+            count * (self.tile_cycles(tile) + finding)
+            + self.steps * tile.vectors / self.instruction.terms
+        )
 
     def footprint(self, cache_tile: Shape) -> Array:
         """The part of the input that a cache tile reads."""

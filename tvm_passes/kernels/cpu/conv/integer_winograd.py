@@ -69,7 +69,9 @@ class _Loops:
         split = (self.columns, width, depth // terms, terms, conv.window.taps)
         finish = quantized.finishing(conv, self.op, self.columns, 1, width)
         stored = conv.types.stored_weights
-        return Packing(self.columns * width, split, (0, 2, 4, 3, 1), stored, deepened, terms, finish)
+        return Packing(
+            self.columns * width, split, (0, 2, 4, 3, 1), stored, deepened, terms, finish
+        )
 
     def kernel(self) -> Kernel:
         code, plan, tile, chunks = self.code, self.plan, self.tile, self.blocks // self.plan.chunk
@@ -79,8 +81,12 @@ class _Loops:
             first = corner_of(code, self.grid, plan.cache_tile, at)
             corner = [i * side for i, side in zip(first, self.sides, strict=True)]
             # An odd stride keeps the elements of a patch out of each other's cache sets.
-            inputs = code.scratch(Array((self.products, self.blocks * patches + 3 | 2, self.wide), "int16"))
-            weights = code.scratch(Array((self.products, self.steps + 1, tile.width * self.op.terms), "int16"))
+            inputs = code.scratch(
+                Array((self.products, self.blocks * patches + 3 | 2, self.wide), "int16")
+            )
+            weights = code.scratch(
+                Array((self.products, self.steps + 1, tile.width * self.op.terms), "int16")
+            )
             sums = code.scratch(Array((self.products, patches | 1, tile.width), "int32"))
             with code.loop(self.blocks) as block:
                 self._transform_inputs(inputs, image, corner, block)
@@ -98,7 +104,9 @@ class _Loops:
     def _changing(self) -> list[int]:
         return [axis for axis, side in enumerate(self.sides) if side > 1]
 
-    def _transform_inputs(self, inputs: Memory, image: Expr, corner: Sequence[Expr], block: Expr) -> None:
+    def _transform_inputs(
+        self, inputs: Memory, image: Expr, corner: Sequence[Expr], block: Expr
+    ) -> None:
         code, window, cache_tile = self.code, self.conv.window, self.plan.cache_tile
 
         def reach(patches: Sequence[int]) -> tuple[int, ...]:
@@ -143,12 +151,21 @@ class _Loops:
             along_axes(code, passes, taps, read, write, between)
 
     def _multiply(
-        self, inputs: Memory, weights: Memory, sums: Memory, column: Expr, chunk: Expr, product: Expr, t: Expr
+        self,
+        inputs: Memory,
+        weights: Memory,
+        sums: Memory,
+        column: Expr,
+        chunk: Expr,
+        product: Expr,
+        t: Expr,
     ) -> None:
         code, plan, tile, terms = self.code, self.plan, self.tile, self.op.terms
         run, chunks = self.wide // terms, self.blocks // plan.chunk
 
-        def factors(step: Sequence[Expr], i: Expr, j: int, v: Expr, term: Expr) -> tuple[Expr, Expr]:
+        def factors(
+            step: Sequence[Expr], i: Expr, j: int, v: Expr, term: Expr
+        ) -> tuple[Expr, Expr]:
             block, k = step
             row = ((chunk * plan.chunk + block) * self.tiles + t) * tile.rows + i
             within = (j * tile.lanes + v) * terms + term
@@ -161,13 +178,21 @@ class _Loops:
         panel, turn = (column * chunks + chunk, self.columns * chunks), product * self.tiles + t
         for stream in next_panel(self.weights, *panel, turn, self.products * self.tiles):
             code.fetch_all(stream.memory, stream.start, stream.size)
-        total = accumulate(code, tile, (plan.chunk, run), factors, start=start if chunks > 1 else None)
+        total = accumulate(
+            code, tile, (plan.chunk, run), factors, start=start if chunks > 1 else None
+        )
         for j in range(tile.vectors):
             with code.unrolled(tile.rows) as i, code.lanes(tile.lanes) as v:
                 code.store(sums, (product, t * tile.rows + i, j * tile.lanes + v), total(i, j, v))
 
     def _transform_sums(
-        self, sums: Memory, image: Expr, corner: Sequence[Expr], column: Expr, j: Expr, patch: Sequence[Expr]
+        self,
+        sums: Memory,
+        image: Expr,
+        corner: Sequence[Expr],
+        column: Expr,
+        j: Expr,
+        patch: Sequence[Expr],
     ) -> None:
         code, lanes, transforms, bias = self.code, self.tile.lanes, self.plan.transforms, self.bias
         assert bias
@@ -181,7 +206,16 @@ class _Loops:
             axes = zip(position, self.conv.window.output, self.sides, strict=True)
             with code.when_all([i < n for i, n, side in axes if n % side]), code.lanes(lanes) as v:
                 point = Point((image, Lane(column * self.tile.vectors + j, v, lanes), *position))
-                self.output.write(point, unscaled(transforms, value(v)) + bias(column, j * lanes + v))
+                self.output.write(
+                    point, unscaled(transforms, value(v)) + bias(column, j * lanes + v)
+                )
 
         passes = [(axis, t.of_products) for axis, t in enumerate(transforms) if t.span > 1]
-        along_axes(code, passes, self.spans, read, write, code.scratch(Array((*self.spans, lanes), "uint32")))
+        along_axes(
+            code,
+            passes,
+            self.spans,
+            read,
+            write,
+            code.scratch(Array((*self.spans, lanes), "uint32")),
+        )

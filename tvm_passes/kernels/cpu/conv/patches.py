@@ -33,7 +33,9 @@ def along_axes(
         def at(i: int) -> tuple[Expr, ...]:
             return (*others[:axis], i, *others[axis:])
 
-        given = code.vectors(lanes, lambda v: [code.hold(read(at(i), v)) for i in range(sizes[axis])])
+        given = code.vectors(
+            lanes, lambda v: [code.hold(read(at(i), v)) for i in range(sizes[axis])]
+        )
         values = code.vectors(lanes, lambda v: apply(code, [vector[v] for vector in given]))
         for i, value in enumerate(values):
             write(at(i), value.__getitem__)

@@ -80,7 +80,12 @@ def staged(
         return evaluate(formula, inputs, point)
 
     with code.loops(array.blocks, *array.shape[2:-1]) as (block, *row):
-        if not source.remaps and array.block == source.block and not channel_of and narrows(source.formula, scratch):
+        if (
+            not source.remaps
+            and array.block == source.block
+            and not channel_of
+            and narrows(source.formula, scratch)
+        ):
             offset = ravel((0, block, *row, 0, 0), array.stored_shape)
             store_run(code, source.formula, computed, scratch, offset, width)
         elif inner == source:

@@ -1,35 +1,24 @@
-"""The quantized convolutions and matrix products of ONNX itself."""
+"""Convolutions and matrix products of bytes, with sums in int32."""
 
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 
 import numpy as np
 from tvm import relax
 
 from ....fold.affine import along
 from ....kernels.specs import BYTES
-from ...node import Node, Value
-from ..layers import products, windows
-from .operands import bias, given, optional, quantized, real
+from ...node import Node, Value, as_expr
+from . import products, windows
 
 op = relax.op
 
 
-def conv(node: Node) -> relax.Expr:
-    inner = given(node, real(node, 0), real(node, 3, 0), bias(node, 8, (1, 4)))
-    return quantized(node, windows.conv(inner), 6, 0)
-
-
-def matmul(node: Node) -> relax.Expr:
-    """A vector of scales has one for each row of the first input, or column of the second."""
-    inner = given(node, real(node, 0, -min(node.rank(0), 2)), real(node, 3, -1))
-    return quantized(node, node.emit(products.matmul(inner)), 6, 0)
-
-
 def _centred(node: Node, i: int, axis: int | None) -> Value:
     """Input `i` less its zero point, in int32. A vector of zero points lies along `axis`."""
-    x, zero, rank = node.values[i], optional(node, i + 2), node.rank(i)
+    x, zero, rank = node.values[i], node.values[i + 2] if node.has(i + 2) else None, node.rank(i)
     if node.dtype(i) not in BYTES:
         raise node.error(f"needs tensors of int8 or uint8, not {node.dtype(i)}")
     if zero is None:
@@ -48,14 +37,14 @@ def _centred(node: Node, i: int, axis: int | None) -> Value:
     zero = zero.astype(np.int32).reshape(shape)
     if isinstance(x, np.ndarray):
         return x - zero
-    return node.let(node.cast(i, "int32") - given(node, zero).input(0))
+    return node.let(node.cast(i, "int32") - as_expr(zero))
 
 
-def integer_conv(node: Node) -> relax.Expr:
-    return windows.conv(given(node, _centred(node, 0, None), _centred(node, 1, 0)))
+def conv(node: Node) -> relax.Expr:
+    return windows.conv(replace(node, values=[_centred(node, 0, None), _centred(node, 1, 0)]))
 
 
-def integer_matmul(node: Node) -> relax.Expr:
+def matmul(node: Node) -> relax.Expr:
     """A vector of zero points has one for each row of the first input, or column of the second."""
     rows = -min(node.rank(0), 2)
-    return products.matmul(given(node, _centred(node, 0, rows), _centred(node, 1, -1)))
+    return products.matmul(replace(node, values=[_centred(node, 0, rows), _centred(node, 1, -1)]))

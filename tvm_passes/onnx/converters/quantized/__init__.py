@@ -1,1 +1,0 @@
-"""The operator form of a quantized model: each node dequantizes, computes and quantizes."""
