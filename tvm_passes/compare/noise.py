@@ -1,8 +1,8 @@
 """Whether the outputs of a quantized model are right.
 
-One rounding that falls the other way grows through a deep network, so two right results differ about
-as much as either differs from the float32 model. A result is therefore judged by its *noise*: its
-distance from that model, over the distance of the same graph run node by node. 1 is exact.
+One rounding that falls the other way grows through a deep network, so two right results differ
+about as much as either differs from the float32 model. A result is therefore judged by its *noise*:
+its distance from that model, over the distance of the same graph run node by node. 1 is exact.
 """
 
 import math

@@ -103,7 +103,7 @@ class _Writer:
 
     def parameter(self, values: np.ndarray | float) -> int:
         """An operand and no constant, so that layers that differ only in it share a kernel."""
-        return self.read(np.asarray(values, np.float32), "float32")
+        return self.read(np.array(values, np.float32, ndmin=1), "float32")
 
     def term(self, x: Any) -> Any:
         """What computes `x` in this formula."""
@@ -148,7 +148,7 @@ class _Writer:
         inner, least, most = x, low, high
         while isinstance(term := self.term(inner), tuple) and (bounds := _bounds(term)):
             with np.errstate(over="ignore"):
-                steps = np.rint(np.float32(bounds) / np.float32(scale)) + zero
+                steps = np.rint(np.array(bounds, np.float32) / np.float32(scale)) + zero
             inner, (least, most) = term[1], np.clip(steps, least, most).tolist()
         with np.errstate(all="ignore"):
             form = self._linear(inner).times(1 / scale) if self._from_integers else None

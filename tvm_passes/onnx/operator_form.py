@@ -1,8 +1,8 @@
 """A quantized model in operator form, rewritten in QDQ form.
 
-Each such operator dequantizes its inputs, computes in floats and quantizes the result, so it becomes
-those nodes. They keep its name and remember its type, for messages. The `com.microsoft` operators
-are those that ONNX Runtime's quantizer writes for a CNN.
+Each such operator dequantizes its inputs, computes in floats and quantizes the result, so it
+becomes those nodes. They keep its name and remember its type, for messages. The `com.microsoft`
+operators are those that ONNX Runtime's quantizer writes for a CNN.
 """
 
 from __future__ import annotations
@@ -56,7 +56,7 @@ OF_ONNX_RUNTIME = {
 
 
 def to_qdq(model: ir.Model) -> None:
-    """Changes `model`. Its new nodes that quantize are of ONNX's newest kind, whatever its opset."""
+    """Changes `model`. The new nodes that quantize are of a recent opset, whatever its own."""
     is_changed = False
     for node in list(ir.traversal.RecursiveGraphIterator(model.graph)):
         table = STANDARD if is_standard(node) else OF_ONNX_RUNTIME if node.domain == CONTRIB else {}

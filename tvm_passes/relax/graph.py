@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,8 +12,9 @@ import tvm
 from tvm import relax
 
 from .._tvm.nodes import operator
+from ..kernels.specs import Window
 from . import constants
-from .values import dtype
+from .values import dtype, ints, shape
 
 Rule = Callable[["Graph", relax.Var], "relax.Expr | None"]
 """Gives a variable a new value of the same type, or returns None to leave it."""
@@ -42,6 +43,14 @@ def resized(call: Call, x: relax.Expr, layout: str) -> relax.Expr:
     numbers = a.cubic_alpha, a.cubic_exclude, a.extrapolation_value
     resize = getattr(relax.op.image, call.name)
     return resize(x, call.args[1], roi, layout, *modes, *numbers, dtype(call))
+
+
+def window_of(call: Call, kernel: Sequence[int]) -> Window:
+    """Of a convolution or a pool that is channels-first."""
+    a, rank = call.attrs, len(kernel)
+    pads = ints(a.padding)
+    geometry = ints(a.strides), ints(a.dilation), pads[:rank], pads[rank:]
+    return Window(tuple(kernel), *geometry, shape(call)[2:])
 
 
 class Graph:

@@ -12,7 +12,7 @@ _vpmaddwd = partial(Row, terms=2, form="adding", cycles=0.66, latency=1, tempora
 _vpmaddubsw = partial(
     Row, terms=4, form="flipped", cycles=1.15, latency=1, temporaries=2, weight_registers=2
 )
-_pairwise = partial(Row, terms=2, form="pairwise", cycles=0.6, temporaries=2)
+_of_pairs = partial(Row, terms=2, cycles=0.6, temporaries=2)
 
 X86 = (
     Row("vfmadd", "fma", *_F32, 8),
@@ -30,18 +30,20 @@ AARCH64 = (
     Row("fmla", "neon", *_F32, 4),
     Row("fmla", "fullfp16", *_F16, 8),
     Row("smlal", "neon", *_S16, 4),
-    _pairwise("sadalp", "neon", *_S8, 4, intrinsic="llvm.aarch64.neon.saddlp"),
-    Row("sdot", "dotprod", *_S8, 4, 4, "llvm.aarch64.neon.sdot"),
+    _of_pairs("sadalp", "neon", *_S8, 4, intrinsic="llvm.aarch64.neon.saddlp", form="adding_pairs"),
+    Row("sdot", "dotprod", *_S8, 4, 4, "llvm.aarch64.neon.sdot", "by_lane"),
     Row(
         "smmla", "i8mm", *_S8, 4, 8, "llvm.aarch64.neon.smmla", "matrix", rows=2, weight_registers=2
     ),
 )
 ARMV7 = (
     Row("vmlal", "neon", *_S16, 4),
-    _pairwise("vpadal", "neon", *_S8, 4, intrinsic="llvm.arm.neon.vpaddls"),
+    _of_pairs(
+        "vpadal", "neon", *_S8, 4, intrinsic="llvm.arm.neon.vpadals", form="accumulating_pairs"
+    ),
 )
-RISCV = tuple(
-    Row(name, feature, *types, lanes)
-    for name, feature, types in (("vfmacc", "zve32f", _F32), ("vwmacc", "zve32x", _S16))
-    for lanes in (4, 8, 16)
+RISCV = (
+    *(Row("vfmacc", "zve32f", *_F32, lanes) for lanes in (4, 8, 16)),
+    # LLVM finds the widening form only in a tile of up to 16 vectors, which these leave room for.
+    *(Row("vwmacc", "zve32x", *_S16, lanes, temporaries=13) for lanes in (4, 8, 16)),
 )

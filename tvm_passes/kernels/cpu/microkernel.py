@@ -119,8 +119,9 @@ class Sums:
         total = self(row, vector, lane) + a * b
         self.code.set(self._columns[vector], row * self.tile.lanes + lane, total)
 
-    def add_step(self, factors: Factors, op: Instruction) -> None:
-        """One instruction for each vector of the tile."""
+    def add_step(self, factors: Factors, op: Instruction, is_dense: bool = False) -> None:
+        """One instruction for each vector of the tile. `is_dense` says that each row's terms lie
+        right after those of the row before."""
         code, tile = self.code, self.tile
         if not op.intrinsic:
             with code.unrolled(tile.rows) as row, code.lanes(tile.lanes) as lane:
@@ -133,15 +134,22 @@ class Sums:
             size = op.lanes * op.terms
             return code.vectors(size, lambda t: as_operands(op, *factors(0, j, 0, t)[1:]))
 
-        def input_of(row: Expr) -> Vector:
-            return code.vector(
-                op.terms, lambda t: factors(row, 0, 0, t)[0].astype(op.multiplied[0])
-            )
+        def input_of(row: int, rows: int) -> Vector:
+            size, dtype = rows * op.terms, op.multiplied[0]
+            return code.vector(size, lambda t: factors(row, 0, 0, t)[0].astype(dtype))
 
         weights = [*map(weights_of, range(tile.vectors))]
-        with code.unrolled(tile.rows // op.rows) as group:
-            rows = [group * op.rows + i for i in range(op.rows)]
-            inputs = [*map(input_of, rows)]
+        # NEON multiplies by one lane of a register, so that a load can serve several rows.
+        is_shared = is_dense and code.machine.scalars == "vectors" and tile.rows % op.lanes == 0
+        shared = [input_of(row, op.lanes) for row in range(0, tile.rows * is_shared, op.lanes)]
+        for first in range(0, tile.rows, op.rows):
+            rows = range(first, first + op.rows)
+            inputs = [
+                Vector(shared[row // op.lanes].buffer, op.terms, row % op.lanes * op.terms)
+                if shared
+                else input_of(row, 1)
+                for row in rows
+            ]
             for j, operands in enumerate(weights):
                 FORMS[op.form](code, op, [self.vector(row, j) for row in rows], inputs, operands)
 
@@ -171,6 +179,7 @@ def accumulate(
     streams: Sequence[Stream] = (),
     each_pass: Callable[[Sequence[Expr]], None] = lambda _: None,
     start: Callable[[Expr, int, Expr], Expr] | None = None,
+    is_dense: bool = False,
 ) -> Sums:
     """Sum the products of `factors(step, row, vector, lane, term)`, an input and a weight, over
     nested loops with the extents `steps`. Each step takes the instruction's number of terms.
@@ -192,7 +201,7 @@ def accumulate(
                     extent = hidden(extent)
             step.append(loops.enter_context(code.loop(extent)))
         _fetched(code, streams, step, steps)
-        sums.add_step(partial(factors, step), tile.instruction)
+        sums.add_step(partial(factors, step), tile.instruction, is_dense)
     sums.transpose()
     return sums
 

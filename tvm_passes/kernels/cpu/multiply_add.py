@@ -2,8 +2,8 @@
 
 x86 without VNNI has `vpmaddubsw`, which multiplies unsigned bytes by signed ones and adds each two
 products in 16 bits, where they can saturate. The flipped form cannot. It gives the instruction the
-weight's magnitude as the unsigned byte. The signed one is `s = x - 128`, with its bits flipped if the
-weight is negative, which makes it `-s - 1`. Both factors are then within ±128, and their product is
+weight's magnitude as the unsigned byte. The signed one is `s = x - 128`, with its bits flipped if
+the weight is negative, which makes it `-s - 1`. Both are then within ±128, and their product is
 
     w * x - 128 * w + min(w, 0)
 
@@ -29,7 +29,7 @@ _PAIR_SUMS = {8: "llvm.x86.avx2.pmadd.wd", 16: "llvm.x86.avx512.pmaddw.d.512"}
 Form = Callable[
     [CpuBuilder, Instruction, Sequence[Vector], Sequence[Vector], Sequence[Vector]], None
 ]
-"""Takes the sums and the terms of the input, for each of the instruction's rows, and the weights."""
+"""Takes the sums and the input's terms, for each of the instruction's rows, and the weights."""
 
 
 def as_operands(op: Instruction, weight: Expr, *made: Expr) -> tuple[Expr, ...]:
@@ -47,7 +47,7 @@ def excess(weights: np.ndarray) -> np.ndarray:
 
 
 def can_saturate(weights: np.ndarray) -> np.ndarray:
-    """For each two neighbours along the last axis, whether `vpmaddubsw` can lose some of their sum."""
+    """For each two neighbours along the last axis, whether `vpmaddubsw` can saturate."""
     return np.abs(weights[..., ::2].astype(np.int16) + weights[..., 1::2]) > 128
 
 
@@ -75,12 +75,17 @@ def _by_rows(total: Callable[..., Expr]) -> Form:
     return form
 
 
-def _accumulating(op: Instruction, sums: Expr, x: Expr, w: Expr) -> Expr:
-    return llvm_intrinsic(dtype_of(sums), op.intrinsic, sums, x, w)
+def _accumulating(op: Instruction, sums: Expr, *operands: Expr) -> Expr:
+    return llvm_intrinsic(dtype_of(sums), op.intrinsic, sums, *operands)
 
 
-def _adding(op: Instruction, sums: Expr, x: Expr, w: Expr) -> Expr:
-    return sums + llvm_intrinsic(dtype_of(sums), op.intrinsic, x, w)
+def _adding(op: Instruction, sums: Expr, *operands: Expr) -> Expr:
+    return sums + llvm_intrinsic(dtype_of(sums), op.intrinsic, *operands)
+
+
+def _by_lane(op: Instruction, sums: Expr, x: Expr, w: Expr) -> Expr:
+    """Only the last operand can be one lane of a register."""
+    return _accumulating(op, sums, w, x)
 
 
 def _saturating(op: Instruction, sums: Expr, unsigned: Expr, signed: Expr) -> Expr:
@@ -93,10 +98,14 @@ def _flipped(op: Instruction, sums: Expr, x: Expr, magnitude: Expr, mask: Expr) 
     return _saturating(op, sums, magnitude, x ^ mask)
 
 
-def _pairwise(op: Instruction, sums: Expr, x: Expr, w: Expr) -> Expr:
-    """Each product of bytes fits 16 bits. LLVM makes one instruction of the two adds."""
-    wide = f"int16x{2 * op.lanes}"
-    return sums + llvm_intrinsic(dtype_of(sums), op.intrinsic, x.astype(wide) * w.astype(wide))
+def _of_products(total: Callable[..., Expr]) -> Callable[..., Expr]:
+    """For an intrinsic that adds neighbouring products, each of which fits 16 bits."""
+
+    def with_products(op: Instruction, sums: Expr, x: Expr, w: Expr) -> Expr:
+        wide = f"int16x{2 * op.lanes}"
+        return total(op, sums, x.astype(wide) * w.astype(wide))
+
+    return with_products
 
 
 def _matrix(
@@ -116,9 +125,11 @@ def _matrix(
 
 FORMS: dict[str, Form] = {
     "accumulating": _by_rows(_accumulating),
+    "accumulating_pairs": _by_rows(_of_products(_accumulating)),
     "adding": _by_rows(_adding),
+    "adding_pairs": _by_rows(_of_products(_adding)),
+    "by_lane": _by_rows(_by_lane),
     "flipped": _by_rows(_flipped),
     "matrix": _matrix,
-    "pairwise": _by_rows(_pairwise),
     "saturating": _by_rows(_saturating),
 }

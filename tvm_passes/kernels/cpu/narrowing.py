@@ -34,7 +34,7 @@ def store_run(
     offset: Expr,
     count: int,
 ) -> None:
-    """Store `count` vectors from `offset` on. `value` evaluates a formula for a vector and a lane."""
+    """Store `count` vectors from `offset` on. `value` takes a formula, a vector and a lane."""
     lanes, done = memory.array.block, 0
     unrounded = replace(formula, steps=formula.steps[: formula.steps[-1].args[0] + 1])
 

@@ -17,7 +17,7 @@ Spec = Conv | Copy | Dense | GlobalPool | InstanceNorm | InstanceNormGrad | Pool
 
 
 def number_type(spec: Spec | FusedLayers) -> str:
-    """For people to read: the type that a kernel takes its input in. Either kind of byte is "int8"."""
+    """For people to read: the type of a kernel's input. Either kind of byte is "int8"."""
     if isinstance(spec, FusedLayers):
         return number_type(spec.first)
     if isinstance(spec, InstanceNormGrad | Recurrent):

@@ -58,10 +58,12 @@ class Quantized:
     def of(dtype: str, zero: int, weights: np.ndarray, bias: np.ndarray) -> Quantized:
         largest = largest_sums(dtype, zero, weights)
         totals = largest + np.abs(bias.astype(np.int64))
-        bits = (int(each.max()).bit_length() for each in (largest, totals))
+        sum_bits, total_bits = (int(each.max()).bit_length() for each in (largest, totals))
         rows = np.moveaxis(weights, 1, -1).reshape(len(weights), -1)
         large = np.abs(rows[:, :-1:2].astype(np.int16) + rows[:, 1::2]) > 128
-        return Quantized(zero, *bits, round(float(large.sum() / max(large.size, 1)), 2))
+        return Quantized(
+            zero, sum_bits, total_bits, round(float(large.sum() / max(large.size, 1)), 2)
+        )
 
     @property
     def is_exact_in_float32(self) -> bool:

@@ -52,7 +52,7 @@ def whole_number(x: Expr, low: Expr, high: Expr, offset: int, dtype: str, is_sma
     """
     above = x if is_small and dtype != "float32" else tir.Select(x > low, x, low)
     if dtype == "float32":
-        clipped = let(above, lambda x: at_most(x, high))
+        clipped = let(above, lambda x: tir.Select(x < high, x, high))
         return let(clipped + _ROUNDING, lambda biased: biased + (offset - _ROUNDING))
     # LLVM would move a signed subtraction past the bounds, and then not see that they saturate.
     bits = tir.reinterpret("uint32", above + _ROUNDING)

@@ -25,7 +25,7 @@ _STORED_AS |= {dtype: dtype for dtype in BYTES}
 
 
 def check_parameters(node: Node, dtype: str) -> None:
-    """Check inputs 1 and 2, the scale and the zero point of a tensor that is quantized to `dtype`."""
+    """Check inputs 1 and 2, the scale and the zero point of a tensor of `dtype`."""
     if isinstance(scale := node.values[1], np.ndarray):
         scale = scale.astype(np.float64)
         if (bad := scale[~((scale > 0) & np.isfinite(scale))]).size:

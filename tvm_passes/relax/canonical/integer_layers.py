@@ -63,7 +63,7 @@ class Stored:
             if q is None or scale is None or zero is None or q.dtype.name not in (*BYTES, "int32"):
                 return None
             sizes = along(call.attrs.axis % q.ndim, q.ndim) if q.ndim else ()
-            wide = np.int64 if q.dtype == np.int32 else np.int16
+            wide = "int64" if q.dtype == np.int32 else "int16"
             scales = np.broadcast_to(scale.astype(np.float64).reshape(sizes), q.shape)
             return Stored(q.astype(wide) - zero.astype(wide).reshape(sizes), scales)
         if not (inner := Stored.of(graph, call.args[0])):
@@ -175,7 +175,11 @@ class _Layers:
                 values, scales = (
                     by_channel(layer, each) for each in (stored.values, stored.scales)
                 )
-                if values is not None and np.allclose(scales, scale, _SAME_SCALE, 0):
+                if (
+                    values is not None
+                    and scales is not None
+                    and np.allclose(scales, scale, _SAME_SCALE, 0)
+                ):
                     self.biased[user] = var
                     return values
         return np.zeros(len(scale), np.int64)
@@ -188,8 +192,8 @@ class _Layers:
         weights: np.ndarray,
         bias: np.ndarray | None,
     ) -> relax.Expr:
-        """uint8 weights less their zero point need nine bits. So they are shifted to fit eight, and
-        each channel gets its shift times the sum of the window, which is one more channel's work."""
+        """uint8 weights less their zero point need nine bits. So they are shifted to fit eight,
+        and each channel gets its shift times the sum of the window, one more channel's work."""
         rows, to = _rows(layer, weights), "int32" if isinstance(x, Centred) else "float32"
         low, high = rows.min(1), rows.max(1)
         shifts = np.maximum(high - 127, 0) + np.minimum(low + 128, 0)
@@ -230,5 +234,9 @@ class _Layers:
 def _operand(x: Centred | relax.Expr) -> relax.Expr:
     if not isinstance(x, Centred):
         return x
-    zero = to_relax(np.int16(x.zero)) if isinstance(x.zero, int) else op.astype(x.zero, "int16")
+    zero = (
+        to_relax(np.array(x.zero, np.int16))
+        if isinstance(x.zero, int)
+        else op.astype(x.zero, "int16")
+    )
     return op.astype(x.bytes, "int16") - zero

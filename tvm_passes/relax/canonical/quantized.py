@@ -13,10 +13,9 @@ import numpy as np
 import tvm
 from tvm import relax
 
-from ...kernels.specs import Window
 from ...kernels.specs.pool import sliding_axes
 from ..constants import by_tvm, to_relax
-from ..graph import Call, Graph, function_pass, map_blocks, rule_pass
+from ..graph import Call, Graph, function_pass, map_blocks, rule_pass, window_of
 from ..op_names import MAX_POOLS, RESHAPES
 from ..quantized import Encoding, per_tensor
 from ..values import dtype, ints, is_static, shape
@@ -58,7 +57,8 @@ def _constant(graph: Graph, var: relax.Var) -> relax.Expr | None:
 
 
 def _parameters(encoding: Encoding) -> tuple[relax.Expr, relax.Expr]:
-    return to_relax(np.float32(encoding.scale)), to_relax(np.array(encoding.zero, encoding.dtype))
+    scale, zero = np.array(encoding.scale, np.float32), np.array(encoding.zero, encoding.dtype)
+    return to_relax(scale), to_relax(zero)
 
 
 class _Block:
@@ -142,11 +142,8 @@ class _Block:
             if a.pad_mode == "constant" and a.pad_value:
                 return
             value = relax.op.nn.pad(q, ints(a.pad_width), a.pad_mode, float(encoding.zero))
-        elif (
-            call.name == "take"
-            and a.mode == "nan"
-            or call.name in MAX_POOLS
-            and not _always_meets(call)
+        elif (call.name == "take" and a.mode == "nan") or (
+            call.name in MAX_POOLS and not _always_meets(call)
         ):
             return
         else:
@@ -156,8 +153,6 @@ class _Block:
 
 def _always_meets(pool: Call) -> bool:
     """A window that holds only padding gives `-inf`, which no byte stands for."""
-    a, rank = pool.attrs, pool.ty.ndim - 2
-    pads = ints(a.padding)
-    geometry = *map(ints, (a.pool_size, a.strides, a.dilation)), pads[:rank], pads[rank:]
-    axes = sliding_axes(shape(pool.args[0])[2:], Window(*geometry, shape(pool)[2:]))
+    a = pool.attrs
+    axes = sliding_axes(shape(pool.args[0])[2:], window_of(pool, ints(a.pool_size)))
     return str(a.layout).startswith("NC") and all(axis.always_meets for axis in axes)

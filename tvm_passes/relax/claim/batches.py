@@ -50,7 +50,7 @@ def slice_batches(machine: Machine) -> tvm.transform.Pass:
 class _Slicer:
     def __init__(self, graph: Graph, builder: relax.BlockBuilder, cache_bytes: int) -> None:
         self.graph, self.builder, self.cache_bytes = graph, builder, cache_bytes
-        self.reader, self.has_sliced = Reader(graph), False
+        self.reader, self.has_sliced = Reader(graph, has_integers=True), False
 
     def images(self, binding: relax.Binding) -> int:
         """The size of the batch, or 0 unless each image's result depends on that image alone."""

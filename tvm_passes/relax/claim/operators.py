@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import tvm
 from tvm import relax
 
 from ...fusion import anchors
 from ...fusion.graph import Anchor, Movement, Node, Term, elementwise
-from ...kernels.specs import BYTES, FLOATS, Array, Formula, GlobalPool, Pad, Remap, Source, Window
+from ...kernels.specs import BYTES, FLOATS, Array, Formula, GlobalPool, Pad, Remap, Source
 from ...kernels.specs.pool import adaptive_axes, pool_spec, sliding_axes
 from ...kernels.specs.source import Repeat
 from ...kernels.tir.formulas import OPERATORS
-from ..graph import Call, Graph
+from ..graph import Call, Graph, window_of
 from ..op_names import ADAPTIVE_POOLS, AVERAGE_POOLS, CONVS, MAX_POOLS, PAD_MODES, TRANSPOSED_CONVS
 from ..quantized import WEIGHTS, IntegerLayer, per_tensor
 from ..values import are_spatial, dtype, ints, is_static, shape, spatial_letters, static_shape
@@ -36,8 +36,9 @@ _ON_BYTES = (*MAX_POOLS, "concat", "pad", "repeat", "strided_slice", "take")
 
 
 class Reader:
-    def __init__(self, graph: Graph) -> None:
-        self.graph = graph
+    def __init__(self, graph: Graph, has_integers: bool) -> None:
+        """`has_integers` is whether the back end takes layers whose weights are whole numbers."""
+        self.graph, self.has_integers = graph, has_integers
         self.movements: dict[relax.Var, Write] = {}
         self._nodes: dict[relax.Expr, Node] = {}
 
@@ -62,21 +63,13 @@ class Reader:
         call = self.graph.calls.get(var)
         if not call:
             return None
-        if layer := IntegerLayer.of(self.graph, var):
-            x = self.node(layer.input).array
-            anchor = _READERS[layer.call.name](self, layer.call, x)
-            return (
-                anchors.quantized(anchor, layer.zero, layer.bias)
-                if isinstance(anchor, Anchor)
-                else None
-            )
-        if call.name in ("quantize", "dequantize"):
-            found = per_tensor(self.graph, var)
-            return (
-                (call.name, self.node(call.args[0]), found.scale, float(found.zero))
-                if found
-                else None
-            )
+        if self.has_integers and (layer := IntegerLayer.of(self.graph, var)):
+            anchor = _READERS[layer.call.name](self, layer.call, self.node(layer.input).array)
+            if not isinstance(anchor, Anchor):
+                return None
+            return anchors.quantized(anchor, layer.zero, layer.bias)
+        if encoding := per_tensor(self.graph, var):
+            return call.name, self.node(call.args[0]), encoding.scale, float(encoding.zero)
         if call.name in _SPELLED or call.name in OPERATORS:
             return self._term(var, call)
         dtypes = (*FLOATS, *BYTES) if call.name in _ON_BYTES else FLOATS
@@ -116,18 +109,12 @@ def _channels_first(call: Call, *attributes: str) -> bool:
     return all(getattr(call.attrs, name) == layout for name in attributes)
 
 
-def _window(call: Call, kernel: Sequence[int]) -> Window:
-    a, rank = call.attrs, len(kernel)
-    pads = ints(a.padding)
-    geometry = ints(a.strides), ints(a.dilation), pads[:rank], pads[rank:]
-    return Window(tuple(kernel), *geometry, shape(call)[2:])
-
-
-def _takes(call: Call, x: Array, w: Node) -> bool:
+def _takes(reader: Reader, call: Call, x: Array, w: Node) -> bool:
     """Whether a kernel takes a layer's dtypes. Only an `IntegerLayer` comes with whole numbers."""
     if x.dtype not in FLOATS:
         return True
     is_quantized = x.dtype == "float32" and w.constant is not None and is_static(w.origin, WEIGHTS)
+    is_quantized = is_quantized and reader.has_integers
     return dtype(call) == x.dtype and (is_quantized or is_static(w.origin, [x.dtype]))
 
 
@@ -136,9 +123,9 @@ def _conv(reader: Reader, call: Call, x: Array) -> Anchor | None:
     order = ("IO" if is_transposed else "OI") + spatial_letters(len(x.shape) - 2)
     if not _channels_first(call, "data_layout", "out_layout") or call.attrs.kernel_layout != order:
         return None
-    if not _takes(call, x, w):
+    if not _takes(reader, call, x, w):
         return None
-    geometry = int(call.attrs.groups), _window(call, w.array.shape[2:])
+    geometry = int(call.attrs.groups), window_of(call, w.array.shape[2:])
     if not is_transposed:
         return anchors.conv(x, w, *geometry)
     return None if w.constant is None else anchors.transposed_conv(x, w.constant, *geometry)
@@ -146,7 +133,7 @@ def _conv(reader: Reader, call: Call, x: Array) -> Anchor | None:
 
 def _dense(reader: Reader, call: Call, x: Array) -> Anchor | None:
     w = reader.node(call.args[1])
-    return anchors.dense(x, w) if _takes(call, x, w) and len(w.array.shape) == 2 else None
+    return anchors.dense(x, w) if _takes(reader, call, x, w) and len(w.array.shape) == 2 else None
 
 
 def _pool(_: Reader, call: Call, x: Array) -> Anchor | None:
@@ -155,7 +142,7 @@ def _pool(_: Reader, call: Call, x: Array) -> Anchor | None:
     if call.name in ADAPTIVE_POOLS:
         axes = adaptive_axes(x.shape[2:], shape(call)[2:])
     else:
-        axes = sliding_axes(x.shape[2:], _window(call, ints(call.attrs.pool_size)))
+        axes = sliding_axes(x.shape[2:], window_of(call, ints(call.attrs.pool_size)))
     count_pads = bool(getattr(call.attrs, "count_include_pad", False))
     return Anchor(pool_spec(x, "max" if call.name in MAX_POOLS else "average", axes, count_pads))
 

@@ -13,6 +13,7 @@ from tvm import relax
 from ...fusion.graph import Node
 from ...fusion.plan import Launch, Move, Relayout, Tensor, plan
 from ...kernels.backends import Backend
+from ...kernels.cpu.machine import Machine
 from ...kernels.kernel import KernelCall
 from ...kernels.specs import Copy, Source, number_type
 from ..constants import to_relax
@@ -54,7 +55,7 @@ class _Writer:
         if not isinstance(block, relax.DataflowBlock):
             yield from block.bindings
             return
-        reader = Reader(self.graph)
+        reader = Reader(self.graph, isinstance(self.backend.device, Machine))
         bindings = {reader.read(binding): binding for binding in block.bindings}
         for step in plan(_needed(list(bindings)), self.backend):
             if isinstance(step, Node):

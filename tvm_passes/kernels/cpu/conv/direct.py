@@ -172,7 +172,8 @@ class Loops:
         taps = direct.taps if direct.is_along_row else direct.phases.taps(place.phase)
         streams += self._epilogue_streams(y, place)
         steps = (direct.depth // direct.run, *taps, run)
-        return accumulate(code, tile, steps, factors, streams, next_pixels, start)
+        is_dense = self.in_row and direct.window.strides[-1] * direct.block == terms
+        return accumulate(code, tile, steps, factors, streams, next_pixels, start, is_dense)
 
     def _start(self, number: Expr, _: Expr, j: int, lane: Expr) -> Expr:
         """Where a quantized layer's sums begin."""

@@ -184,7 +184,7 @@ class Direct:
         return Packing(tiles * width, split, order, types.stored_weights, prepare, terms, finish)
 
     def _prepared(self, weights: np.ndarray) -> np.ndarray:
-        """With the taps in order of their phases, and the depth and the taps that the loops have."""
+        """With the taps sorted by phase, and filled up to the instruction's terms."""
         if self.phases.count > 1:
             weights = self.phases.sorted_weights(weights)
         widths, terms = [(0, 0)] * weights.ndim, self.instruction.terms

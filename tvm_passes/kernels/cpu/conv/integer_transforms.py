@@ -1,8 +1,8 @@
 """Winograd's transforms in whole numbers, with no rounding anywhere.
 
 The points are 0, ±1, ±2 and infinity. The fractions that belong in the weights' transform are
-multiplied out, so the result is `scale` times the convolution. Inputs and weights are transformed in
-16 bits, where they must fit. The sums are 32 bits wide and may wrap, since all that follows is
+multiplied out, so the result is `scale` times the convolution. Inputs and weights are transformed
+in 16 bits, where they must fit. The sums are 32 bits wide and may wrap, since all that follows is
 linear: the odd part of `scale` has an inverse modulo 2**32, and its power of two is shifted out.
 That leaves the exact result if it fits the bits that remain.
 """

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from functools import partial
 
 import numpy as np
 
@@ -19,7 +18,7 @@ from ...packing import Packing
 from ...specs import Array, Conv
 from ...tir.builder import Memory
 from ...tir.formulas import Output
-from ...tir.indexing import Lane, Point, ravel, unravel
+from ...tir.indexing import Lane, Point, ravel
 from .. import quantized
 from ..builder import CpuBuilder
 from ..machine import Machine
@@ -35,7 +34,7 @@ Value = Callable[[Expr], Expr]
 
 def kernel(conv: Conv, machine: Machine) -> Kernel | None:
     plan = plan_for(conv, machine)
-    return plan and _Loops(CpuBuilder(machine), conv, plan).kernel()
+    return _Loops(CpuBuilder(machine), conv, plan).kernel() if plan else None
 
 
 class _Loops:

@@ -1,8 +1,8 @@
 """The exact sums of `vpmaddubsw`, at close to its own speed.
 
 Its flipped form costs a fourth instruction, which only a step with two large neighbouring weights
-needs. In a trained layer most steps have none. So each panel's steps are sorted at compile time, the
-safe ones first, and a table says where in the window each one reads.
+needs. In a trained layer most steps have none. So each panel's steps are sorted at compile time,
+the safe ones first, and a table says where in the window each one reads.
 """
 
 from __future__ import annotations
@@ -33,7 +33,7 @@ _MOST_FETCHED = 1 << 10
 
 
 class SortedSteps:
-    """Making one declares the table: for each panel, the count of safe steps and then the offsets."""
+    """Making one declares the table: for each panel, its count of safe steps, then the offsets."""
 
     @staticmethod
     def pays(direct: Direct) -> bool:
@@ -66,7 +66,7 @@ class SortedSteps:
     def arguments(self, packed: np.ndarray, bias: np.ndarray) -> list[np.ndarray]:
         """A `Packing.finish`."""
         op, rows = self.tile.instruction, packed.reshape(len(packed), self.steps, -1)
-        is_flipped = can_saturate(rows).any(-1)
+        is_flipped = np.any(can_saturate(rows), -1, keepdims=True)[..., 0]
         weights = rows.reshape(len(rows), 1, self.steps, -1, op.terms)
         flipped = is_flipped[:, None, :, None, None]
         starts = first_sums(op, self.direct.conv.zero, weights, bias, flipped)[:, 0]

@@ -86,6 +86,10 @@ class Transform:
             values += both(over(row, 1, -1), p, differences)
         return values + [_dot(over(row, 1, -1), differences) for row in b[-1 - len(singles) :]]
 
+    def of_weights(self, code: Builder, taps: Sequence[Expr]) -> list[Expr]:
+        """`G w`, for weights that are stored as their taps."""
+        return [_dot(row, taps) for row in self.matrices[1]]
+
     def of_products(self, code: Builder, products: Sequence[Expr]) -> list[Expr]:
         """`A m`. Even outputs need only the sum of each pair, and odd ones its difference."""
         if self.side == 1:

@@ -24,6 +24,7 @@ from ...tir.indexing import Lane, Point, ravel, unravel
 from ..builder import CpuBuilder
 from ..machine import Machine
 from ..microkernel import accumulate, next_panel
+from ..panels import Panel
 from .patches import Read, Write, along_axes
 from .regions import Region
 from .transforms import TRANSFORMED, weight_transform
@@ -77,8 +78,12 @@ class Loops:
         self.extras = code.arguments(conv.epilogue.operands, "y")
 
     def _packing(self) -> Packing:
-        """`[O, I, *taps]`, transformed, as `[channel tile, product, I, channel]`."""
+        """`[O, I, *taps]`, transformed, as `[channel tile, product, I, channel]`. Quantized
+        weights stay bytes, with taps in place of the products."""
         conv, matrix = self.conv, weight_transform(self.plan.transforms)
+        if conv.types.has_narrow_weights:
+            split = (self.columns, self.tile.width, conv.depth, conv.window.taps)
+            return Packing(split[0] * split[1], split, (0, 3, 2, 1), conv.types.stored_weights)
 
         def transformed(weights: np.ndarray) -> np.ndarray:
             return (weights.reshape(-1, conv.window.taps) @ matrix.T).reshape(conv.channels, -1)
@@ -88,6 +93,8 @@ class Loops:
 
     def kernel(self, name: str) -> Kernel:
         kernel = self.code.kernel(name, self.output, self.packing, **vars(self.plan))
+        if self.conv.types.has_narrow_weights:
+            return kernel
         axes = (n for t in self.plan.transforms for n in (t.side, t.taps))
         mark = [len(self.operands), self.conv.channels, *axes]
         return replace(kernel, func=kernel.func.with_attr(TRANSFORMED, mark))
@@ -113,17 +120,37 @@ class Loops:
                 zeros.find(i, partial(self.point, self._corner(first + i)))
             with code.loop(code.share(self.columns, plan.part, part)) as c:
                 column = part * plan.part + c
+                weights = self._transformed_weights(column, between)
                 with code.loops(self.products, tiles) as (product, t):
                     number = product * plan.band + t
                     self._fetch_outputs(result, column, first, number)
                     self._fetch_inputs(first + self.size, c * self.products * plan.band + number)
-                    self._multiply(inputs, sums, column, product, t)
+                    self._multiply(inputs, weights, sums, column, product, t)
                 vectors = code.share(self.output.blocks, tile.vectors, column)
                 with code.loops(vectors, count) as (j, i):
                     block, corner = column * tile.vectors + j, self._corner(first + i)
                     write = partial(self._write, result, partial(zeros.masked, i), block, corner)
                     self._passes(partial(self._element, sums, j, i), write, between, is_input=False)
                     watch(band, i.equal(0), block, corner)
+
+    def _transformed_weights(self, column: Expr, between: Memory) -> Panel:
+        code, conv, tile = self.code, self.conv, self.tile
+        if not conv.types.has_narrow_weights:
+            return lambda *at: (self.weights(column, *at),)
+        made = code.scratch(Array((self.products, conv.depth + 1, tile.width), FLOAT32.input))
+        with code.loops(conv.depth, tile.vectors) as (k, j):
+
+            def read(at: Sequence[Expr], v: Expr) -> Expr:
+                tap = self.weights(column, ravel(at, conv.window.kernel), k, j * self.lanes + v)
+                return tap.astype(FLOAT32.input)
+
+            def write(at: Sequence[Expr], value: Callable[[Expr], Expr]) -> None:
+                with code.lanes(self.lanes) as v:
+                    code.store(made, (ravel(at, self.spans), k, j * self.lanes + v), value(v))
+
+            passes = [(a, t.of_weights) for a, t in enumerate(self.plan.transforms) if t.side > 1]
+            along_axes(code, passes, conv.window.kernel, read, write, between)
+        return lambda *at: (made(*at),)
 
     def _corner(self, patch: Expr) -> list[Expr]:
         """A patch's image, and the position of its first output."""
@@ -199,17 +226,17 @@ class Loops:
         turns = self.products * self.plan.band
         self._fetch([*self.extras, result], point, first, self.tile.vectors, turn, turns)
 
-    def _multiply(self, inputs: Memory, sums: Memory, column: Expr, product: Expr, t: Expr) -> None:
+    def _multiply(
+        self, inputs: Memory, weights: Panel, sums: Memory, column: Expr, product: Expr, t: Expr
+    ) -> None:
         code, tile, depth = self.code, self.tile, self.conv.depth
         run = math.gcd(depth, self.lanes)
         runs = self.lanes // run
 
-        def factors(
-            step: Sequence[Expr], i: Expr, j: int, lane: Expr, _: Expr
-        ) -> tuple[Expr, Expr]:
+        def factors(step: Sequence[Expr], i: Expr, j: int, lane: Expr, _: Expr) -> tuple[Expr, ...]:
             number, k = step
             value = inputs(number // runs, t * tile.rows + i, product, number % runs * run + k)
-            return value, self.weights(column, product, number * run + k, j * self.lanes + lane)
+            return value, *weights(product, number * run + k, j * self.lanes + lane)
 
         panel = column * self.products + product, self.columns * self.products
         streams = next_panel(self.weights, *panel, t, self.plan.band)

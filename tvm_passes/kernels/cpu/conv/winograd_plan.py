@@ -47,7 +47,10 @@ def _plans(conv: Conv, transforms: tuple[Transform, ...], machine: Machine) -> I
     blocks_in, blocks_out = ceil_div(conv.depth, lanes), ceil_div(conv.channels, lanes)
     patches, products = math.prod(grid_of(conv, transforms)), math.prod(t.span for t in transforms)
     transforming = products * _PASS_CYCLES * (1 + sum(t.side > 1 for t in transforms))
-    weight_bytes = products * conv.depth * blocks_out * size
+    weight_bytes, is_narrow = (
+        products * conv.depth * blocks_out * size,
+        conv.types.has_narrow_weights,
+    )
 
     def alone(tile: Tile) -> float:
         count = ceil_div(patches, tile.rows) * ceil_div(blocks_out, tile.vectors)
@@ -60,13 +63,23 @@ def _plans(conv: Conv, transforms: tuple[Transform, ...], machine: Machine) -> I
         for band in islice((n for n in split_sizes(rows) if n <= most), 4 + machine.cores):
             each = band * products * tile.cycles(conv.depth)
             each += band * tile.rows * tile.vectors * transforming
-            if weight_bytes + band * tile_bytes > machine.l2_bytes:
+            if is_narrow:
+                # Each task transforms its weights, into scratch that may outgrow the cache.
+                vectors = products * conv.depth * tile.vectors
+                spills = vectors * size + band * tile_bytes > machine.l2_bytes
+                each += vectors * (_PASS_CYCLES + spills * 2 * size / L3_BYTES_PER_CYCLE)
+            elif weight_bytes + band * tile_bytes > machine.l2_bytes:
                 again = 1 - 1 / ceil_div(rows, band)
                 each += again * products * conv.depth * tile.vectors * size / L3_BYTES_PER_CYCLE
             for part, tasks in channel_splits(columns, ceil_div(rows, band), machine):
                 task = band * tile.rows * blocks_in * transforming + part * each
-                cycles = _with_weights(shared_cycles(tasks, task, machine), weight_bytes, machine)
+                stored = _tap_bytes(conv) if is_narrow else weight_bytes
+                cycles = _with_weights(shared_cycles(tasks, task, machine), stored, machine)
                 yield Plan(transforms, tile, band, part, cycles)
+
+
+def _tap_bytes(conv: Conv) -> int:
+    return size_in_bytes((conv.window.taps, conv.depth, conv.channels), conv.types.stored_weights)
 
 
 def _with_weights(cycles: float, weight_bytes: int, machine: Machine) -> float:
@@ -82,8 +95,6 @@ def plan_for(conv: Conv, machine: Machine) -> Plan | None:
         return None
     if not conv.constant_weights or conv.direct_sums or conv.types.multiplied != FLOAT32.multiplied:
         return None
-    if conv.types.has_narrow_weights:
-        return None
     plans = [
         plan
         for each in product(*map(Transform.choices, conv.window.kernel))
@@ -95,6 +106,5 @@ def plan_for(conv: Conv, machine: Machine) -> Plan | None:
     if not plans:
         return None
     best = min(plans, key=lambda plan: plan.cycles)
-    weight_bytes = size_in_bytes((conv.window.taps, conv.depth, conv.channels), FLOAT32.input)
-    directly = _with_weights(direct_plan.best(conv, machine).plan.cycles, weight_bytes, machine)
+    directly = _with_weights(direct_plan.best(conv, machine).plan.cycles, _tap_bytes(conv), machine)
     return best if best.cycles < directly else None

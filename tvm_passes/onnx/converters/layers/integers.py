@@ -9,7 +9,6 @@ import numpy as np
 from tvm import relax
 
 from ....fold.affine import along
-from ....kernels.specs import BYTES
 from ...node import Node, Value, as_expr
 from . import products, windows
 
@@ -19,17 +18,13 @@ op = relax.op
 def _centred(node: Node, i: int, axis: int | None) -> Value:
     """Input `i` less its zero point, in int32. A vector of zero points lies along `axis`."""
     x, zero, rank = node.values[i], node.values[i + 2] if node.has(i + 2) else None, node.rank(i)
-    if node.dtype(i) not in BYTES:
-        raise node.error(f"needs tensors of int8 or uint8, not {node.dtype(i)}")
     if zero is None:
         return x.astype(np.int32) if isinstance(x, np.ndarray) else node.let(node.cast(i, "int32"))
-    if node.dtype(i + 2) != node.dtype(i):
-        raise node.error(f"has a zero point of type {node.dtype(i + 2)}, for a {node.dtype(i)}")
     sizes = shape = node.shape(i + 2)
     if math.prod(sizes) == 1:
         shape = ()
     elif len(sizes) == 1 and axis is not None and sizes[0] == node.dims(i)[axis]:
-        shape = along(axis % rank, rank)
+        shape = tuple(along(axis % rank, rank))
     elif axis is None or axis >= 0 or len(sizes) != rank or rank == 1:
         raise node.error(f"has a zero point of shape {sizes}, for a tensor of {node.dims(i)}")
     if not isinstance(zero, np.ndarray):
