@@ -6,7 +6,8 @@ TORCH ?= torch==2.13.0
 PYTEST := pytest -q -n 2 --dist worksteal
 
 .PHONY: demo test test-tools test-relax test-cuda test-relay lint wheel-check
-.PHONY: bench bench-scaling bench-kernels bench-symbolic bench-folding bench-relay bench-bundle gpu
+.PHONY: bench bench-int8 bench-scaling bench-kernels bench-symbolic bench-folding
+.PHONY: bench-relay bench-bundle gpu
 
 demo: .venv/installed
 	$(BIN)/tvm-passes demo
@@ -35,6 +36,9 @@ lint: .venv/installed-dev
 
 bench: .venv/installed-peers
 	$(BIN)/python benchmarks/models.py $(ARGS)
+
+bench-int8: .venv/installed-peers
+	$(BIN)/python benchmarks/int8.py $(ARGS)
 
 bench-scaling: .venv/installed
 	$(BIN)/python benchmarks/scaling.py $(ARGS)

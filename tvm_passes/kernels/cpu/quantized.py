@@ -86,7 +86,7 @@ def first_sums(
     op: Instruction, zero: int, weights: np.ndarray, bias: np.ndarray, flipped: np.ndarray | bool
 ) -> np.ndarray:
     """For weights `[tile, phase, step, channel, term]`, of which those that are `flipped` go
-    through that form of the instruction. The values wrap, as the sums that are added to them then do."""
+    through that form of the instruction. The values may wrap, as the sums then do."""
     tiles, phases, _, width, _ = weights.shape
     padded = np.pad(bias, (0, tiles * width - len(bias))).astype(np.int64).reshape(tiles, 1, width)
     sums = padded.repeat(phases, 1)

@@ -52,22 +52,22 @@ class IntegerTransform:
     def of_weights(self, code: Builder, g: Sequence[Expr]) -> list[Expr]:
         ends = code.hold(g[0] + g[2])
         if self.side == 2:
-            return [_times(2, g[0]), ends + g[1], ends - g[1], _times(2, g[2])]
+            return [g[0], ends + g[1], ends - g[1], g[2]]
         even, odd = code.hold(g[0] + _times(4, g[2])), code.hold(_times(2, g[1]))
-        return [_times(6, g[0]), ends + g[1], ends - g[1], even + odd, even - odd, _times(6, g[2])]
+        return [g[0], ends + g[1], ends - g[1], even + odd, even - odd, g[2]]
 
     def of_products(self, code: Builder, m: Sequence[Expr]) -> list[Expr]:
         if self.side == 1:
             return [sum(m[1:], m[0])]
         if self.side == 2:
-            return [m[0] + m[1] + m[2], m[1] - m[2] - m[3]]
+            return [_times(2, m[0]) + m[1] + m[2], m[1] - m[2] - _times(2, m[3])]
         even, odd = code.hold(m[1] + m[2]), code.hold(m[1] - m[2])
         far_even, far_odd = code.hold(m[3] + m[4]), code.hold(_times(2, m[3] - m[4]))
         return [
-            m[0] + far_even - _times(4, even),
+            _times(6, m[0]) + far_even - _times(4, even),
             far_odd - _times(4, odd),
             _times(4, far_even - even),
-            _times(4, far_odd - odd + m[5]),
+            _times(4, far_odd - odd + _times(6, m[5])),
         ]
 
 

@@ -81,7 +81,7 @@ class _Loops:
             corner = [i * side for i, side in zip(first, self.sides, strict=True)]
             # An odd stride keeps the elements of a patch out of each other's cache sets.
             inputs = code.scratch(
-                Array((self.products, self.blocks * patches + 3 | 2, self.wide), "int16")
+                Array((self.products, self.blocks * patches | 1, self.wide), "int16")
             )
             weights = code.scratch(
                 Array((self.products, self.steps + 1, tile.width * self.op.terms), "int16")

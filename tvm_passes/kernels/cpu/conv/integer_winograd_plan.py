@@ -19,8 +19,6 @@ _WEIGHT_CYCLES = 2.0
 _OUTPUT_CYCLES = 2.0
 """To transform a vector of a patch, along all the axes."""
 _MOST_PRODUCTS = 108
-_MOST_WEIGHT_BYTES = 40 << 10
-"""Of those that are transformed at a time."""
 _TILES_TRIED = 3
 
 
@@ -60,7 +58,7 @@ def _plans(
             return tiles * tile.cycles(min(conv.depth, 4 * wide))
 
         for tile in sorted(Tile.every(machine, op, op.lanes), key=alone)[:_TILES_TRIED]:
-            most = max(_MOST_WEIGHT_BYTES * 2 // (products * tile.width * size), 1)
+            most = max(machine.l2_bytes // 3 // (products * tile.width * size), 1)
             chunk = max(n for n in range(1, most + 1) if blocks % n == 0)
             each = ceil_div(patches, tile.rows) * blocks // chunk * tile.cycles(chunk * wide)
             each += blocks * tile.width * _WEIGHT_CYCLES + patches * tile.vectors * _OUTPUT_CYCLES
