@@ -19,9 +19,12 @@ import numpy as np
 from ..kernels.specs import FLOATS
 from ..kernels.specs.formula import Step
 from .graph import Anchor, Node
+from .tables import Tables
 
 _MOST_CANCELLED = 1 << 10
 """In steps of the output. A zero point that weighs more is subtracted first, which is exact."""
+_LEAST_TABULATED = 16
+"""Instructions. Fewer are as fast as a lookup."""
 _SMALL = 1 << 22
 _MOST_FACTOR = 2.0**60
 """With any int32, still far from float32's limit."""
@@ -89,6 +92,7 @@ class _Writer:
         self.members, self.result = set(members), result
         self.steps: list[Step] = []
         self.operands: list[Node | np.ndarray] = []
+        self._tables = Tables(self.members)
         self._numbers: dict[Node, int] = {}
         self._linear, self._as_float = cache(self._linear_form), cache(self._float_step)
         self._from_integers = any("int" in x.array.dtype for m in members for x in m.inputs)
@@ -117,8 +121,6 @@ class _Writer:
                 self._numbers[x] = self._node(x)
             return self._numbers[x]
         name, *args = x
-        if name == "quantize":
-            return self.add_rounding(dtype, dtype, *args)
         if name == "dequantize":
             return self.add(
                 "multiply", dtype, self._less(args[0], args[2]), self.parameter(args[1])
@@ -128,21 +130,39 @@ class _Writer:
     def _node(self, x: Node) -> int:
         if x is self.result:
             return self.add("result", x.array.dtype)
+        if self._quantizes(x):
+            return self._whole(x, x.array.dtype)
         return self.visit(x.op, x.array.dtype) if x in self.members else self.read(x, x.array.dtype)
 
+    def _quantizes(self, x: Node) -> bool:
+        return isinstance(term := self.term(x), tuple) and term[0] == "quantize"
+
     def _float_step(self, x: Any) -> int:
-        """`x` in float32. A value that this formula quantizes is never narrowed to a byte."""
-        if not isinstance(x, Node) or x.array.dtype == "float32":
-            return self.visit(x, "float32")
-        if isinstance(term := self.term(x), tuple) and term[0] == "quantize":
-            return self.add_rounding("float32", x.array.dtype, *term[1:])
-        return self.add("cast", "float32", self.visit(x, x.array.dtype))
+        is_whole = isinstance(x, Node) and x.array.dtype != "float32"
+        return self._whole(x, "float32") if is_whole else self.visit(x, "float32")
+
+    def _whole(self, x: Node, dtype: str) -> int:
+        """An integer, as a `dtype`. One that this formula quantizes is not first made a byte."""
+        if not self._quantizes(x):
+            return self.add("cast", dtype, self.visit(x, x.array.dtype))
+        if not (table := self._tables.of(x)) or table.cost < _LEAST_TABULATED:
+            return self._rounded(dtype, x.array.dtype, *self.term(x)[1:])
+        place = self._whole(table.index, "int32")
+        if lowest := np.iinfo(table.index.array.dtype).min:
+            place = self.add("add", "int32", place, self.add("constant", "int32", value=-lowest))
+        self.operands.append(table.values.astype(np.float32))
+        found = self.add("lookup", "float32", place, value=len(self.operands) - 1)
+        if dtype == "float32":
+            return found
+        limits = np.iinfo(x.array.dtype)
+        bounds = (self.add("constant", "float32", value=n) for n in (limits.min, limits.max))
+        return self.add("round_small", dtype, found, *bounds)
 
     def _less(self, x: Any, zero: float) -> int:
         number = self._as_float(x)
         return self.add("add", "float32", number, self.parameter(-zero)) if zero else number
 
-    def add_rounding(self, dtype: str, stored: str, x: Any, scale: float, zero: float) -> int:
+    def _rounded(self, dtype: str, stored: str, x: Any, scale: float, zero: float) -> int:
         """`x` quantized to the range of `stored`, as a `dtype`. NaN becomes the lowest value."""
         low, high = float(np.iinfo(stored).min), float(np.iinfo(stored).max)
         inner, least, most = x, low, high

@@ -25,5 +25,5 @@ def number_type(spec: Spec | FusedLayers) -> str:
     if isinstance(spec, Conv | Dense):
         narrow = not spec.quantized and spec.types.stored_weights not in FLOATS
         return "int8" if spec.quantized else spec.source.dtype + ", int8 weights" * narrow
-    read = max(spec.source.formula.operands, key=lambda array: array.size).dtype
+    read = max(spec.source.formula.tensors, key=lambda array: array.size).dtype
     return "int8" if read in BYTES else read

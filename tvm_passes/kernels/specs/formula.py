@@ -12,6 +12,11 @@ ROUNDINGS = ("round", "round_small")
 _COSTS = dict.fromkeys(("power", "log", "exp", "erf", "tanh", "sigmoid", "silu", "gelu"), 20)
 
 
+def cost_of(op: str) -> int:
+    """About how many instructions it takes."""
+    return _COSTS.get(op, 1)
+
+
 @dataclass(frozen=True)
 class Step:
     """One value of a formula.
@@ -19,6 +24,7 @@ class Step:
     `op` is a key of `tir.formulas.OPERATORS`, "cast", or a leaf: "operand" reads the operand
     numbered `value`, "constant" is `value`, and "result" is what the kernel itself computed.
     One of the `ROUNDINGS` rounds a float32, clips it to two constants, and adds `value`.
+    "lookup" reads the operand numbered `value`, a table, at an index.
     """
 
     op: str
@@ -54,6 +60,11 @@ class Formula:
     def dtype(self) -> str:
         return self.steps[-1].dtype
 
+    @property
+    def tensors(self) -> list[Array]:
+        """The operands that are no tables."""
+        return [self.operands[int(step.value)] for step in self.steps if step.op == "operand"]
+
     def less(self, zero: int, dtype: str) -> Formula:
         """This formula of whole numbers, less `zero`, in a `dtype` that holds the difference."""
         if not zero and dtype == self.dtype:
@@ -72,4 +83,4 @@ class Formula:
     @property
     def operations(self) -> int:
         """About how many instructions it takes."""
-        return sum(_COSTS.get(step.op, 1) for step in self.steps if step.args)
+        return sum(cost_of(step.op) for step in self.steps if step.args)

@@ -94,7 +94,7 @@ class Source:
     @property
     def array(self) -> Array:
         """The source in the layout in which it is cheapest to read."""
-        largest = max(self.formula.operands, key=lambda array: math.prod(array.shape))
+        largest = max(self.formula.tensors, key=lambda array: math.prod(array.shape))
         return largest.like(self.shape, self.dtype)
 
     @property

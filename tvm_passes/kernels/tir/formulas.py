@@ -64,6 +64,8 @@ def evaluate(
             continue
         if step.op == "operand":
             value = operands[int(step.value)].read(point)
+        elif step.op == "lookup":
+            value = operands[int(step.value)].at(args[0].astype("int64"))
         elif step.op == "result":
             value = result.astype(dtype)
         elif step.op == "cast":
