@@ -77,8 +77,11 @@ def test_an_inverted_residual_with_a_hard_swish():
     x = net.activations(1, 8, 12, 12)
     y, real = conv(net, x, 48)
     wide = net.quantize(net.op("Clip", y, net.constant(-1), net.constant(6)), real.clip(-1, 6))
-    y, real = conv(net, wide, 48, 3, group=48)
-    wide = net.quantize(net.op("HardSwish", y), real * (real / 6 + 0.5).clip(0, 1))
+    wide = net.quantize(*conv(net, wide, 48, 3, group=48))
+    real = wide.real * (wide.real / 6 + 0.5).clip(0, 1)
+    wide = net.quantize(
+        net.op("Mul", y := net.dequantize(wide), net.op("HardSigmoid", y, alpha=1 / 6)), real
+    )
     net.expect_quantized(*added(net, x, net.quantize(*conv(net, wide, 8))))
     compiled = net.check()
     assert not ON_A_CPU or layers(compiled) == ["conv_depthwise", "conv"]

@@ -1,12 +1,16 @@
 """Single quantized layers, against integer numpy."""
 
+import math
 import os
 from dataclasses import replace
+from unittest import mock
 
 import numpy as np
 import pytest
 
+from tests.deploy.support import bundle_of, run
 from tests.quantized.support import QuantizedNet, calls
+from tvm_passes.kernels.backends import Backend
 from tvm_passes.kernels.cpu import instructions
 from tvm_passes.kernels.cpu.machine import Machine
 
@@ -168,3 +172,34 @@ def test_a_step_far_larger_than_the_outputs_keeps_zero_and_saturates():
     q = net.quantize(net.dequantize(x), x.real, like=replace(x, scale=np.float32(1e-3)))
     net.expect(q.tensor, q.values)
     net.check()
+
+
+def test_steps_on_each_side_of_what_16_bits_hold_are_exact():
+    """`vpmaddubsw` is left unflipped, and two steps share a sum, only up to weights of 128."""
+    net = QuantizedNet()
+    x, w = net.activations(1, 512, 3, 4, zero=0, values=255), np.zeros((16, 128, 4), np.int8)
+    x.values[:, :, 0] = net.drawn((512, 4), np.uint8)
+    pairs = [(32, 32), (32, 32), (32, 32), (33, 32), (64, 64), (64, 65), (127, -128), (1, -1)]
+    w[5, :8, :2], w[9, 8:16, 2:] = pairs, -np.array(pairs).clip(-127)
+    w[12, 16:18] = -128
+    net.integer_conv(x, net.filters(w.reshape(16, 512, 1, 1)))
+    net.assert_right(run(bundle_of(net.built(), "x86-64-v3"), net.feeds, "x86-64-v3"))
+
+
+def test_a_table_gives_what_the_operators_would_for_every_byte():
+    net = QuantizedNet()
+    activations = {
+        "Tanh": np.tanh,
+        "Sigmoid": lambda x: 1 / (1 + np.exp(-x)),
+        "Erf": np.vectorize(math.erf),
+    }
+    for (kind, function), dtype in zip(activations.items(), ("int8", "uint8", "int8"), strict=True):
+        x = net.activations(1, 16, 4, 4, dtype=dtype, scale=0.031)
+        x.values.flat = np.arange(256)
+        gate = net.quantize(net.op(kind, net.dequantize(x)), function(x.real))
+        y = net.op("Mul", net.dequantize(x), net.dequantize(gate))
+        net.expect_quantized(y, x.real * gate.real, dtype)
+    with mock.patch.object(Backend, "kernel", autospec=True, side_effect=Backend.kernel) as asked:
+        net.check()
+    formulas = [call.args[1].source.formula for call in asked.call_args_list]
+    assert [[step.op for step in each.steps].count("lookup") for each in formulas] == [1, 1, 1]

@@ -119,10 +119,10 @@ class Sums:
         total = self(row, vector, lane) + a * b
         self.code.set(self._columns[vector], row * self.tile.lanes + lane, total)
 
-    def add_step(self, factors: Factors, op: Instruction, is_dense: bool = False) -> None:
+    def add_step(self, factors: Factors, is_dense: bool = False) -> None:
         """One instruction for each vector of the tile. `is_dense` says that each row's terms lie
         right after those of the row before."""
-        code, tile = self.code, self.tile
+        code, tile, op = self.code, self.tile, self.tile.instruction
         if not op.intrinsic:
             with code.unrolled(tile.rows) as row, code.lanes(tile.lanes) as lane:
                 for j, term in product(range(tile.vectors), range(op.terms)):
@@ -201,7 +201,7 @@ def accumulate(
                     extent = hidden(extent)
             step.append(loops.enter_context(code.loop(extent)))
         _fetched(code, streams, step, steps)
-        sums.add_step(partial(factors, step), tile.instruction, is_dense)
+        sums.add_step(partial(factors, step), is_dense)
     sums.transpose()
     return sums
 

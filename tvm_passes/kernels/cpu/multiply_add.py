@@ -46,11 +46,6 @@ def excess(weights: np.ndarray) -> np.ndarray:
     return np.minimum(wide, 0) - 128 * wide
 
 
-def can_saturate(weights: np.ndarray) -> np.ndarray:
-    """For each two neighbours along the last axis, whether `vpmaddubsw` can saturate."""
-    return np.abs(weights[..., ::2].astype(np.int16) + weights[..., 1::2]) > 128
-
-
 def _broadcast(op: Instruction, terms: Vector) -> Expr:
     """One lane's terms are one word, which the CPU broadcasts as it loads."""
     dtype = op.multiplied[0]
@@ -88,14 +83,23 @@ def _by_lane(op: Instruction, sums: Expr, x: Expr, w: Expr) -> Expr:
     return _accumulating(op, sums, w, x)
 
 
-def _saturating(op: Instruction, sums: Expr, unsigned: Expr, signed: Expr) -> Expr:
-    pairs = llvm_intrinsic(f"int16x{2 * op.lanes}", op.intrinsic, unsigned, signed)
+def _with_bytes(op: Instruction, sums: Expr, factors: Sequence[tuple[Expr, Expr]]) -> Expr:
+    """`vpmaddubsw` of each unsigned and signed vector. Their results are added in 16 bits."""
+    first, *others = (llvm_intrinsic(f"int16x{2 * op.lanes}", op.intrinsic, *f) for f in factors)
     ones = tir.Broadcast(tir.const(1, "int16"), 2 * op.lanes)
-    return sums + llvm_intrinsic(dtype_of(sums), _PAIR_SUMS[op.lanes], pairs, ones)
+    return sums + llvm_intrinsic(dtype_of(sums), _PAIR_SUMS[op.lanes], sum(others, first), ones)
 
 
 def _flipped(op: Instruction, sums: Expr, x: Expr, magnitude: Expr, mask: Expr) -> Expr:
-    return _saturating(op, sums, magnitude, x ^ mask)
+    return _with_bytes(op, sums, [(magnitude, x ^ mask)])
+
+
+def add_unflipped(
+    code: CpuBuilder, op: Instruction, sums: Vector, x: Sequence[Vector], weights: Sequence[Vector]
+) -> None:
+    """Some steps whose weights are so small that together they cannot overflow 16 bits."""
+    factors = [(_broadcast(op, a), whole(b)) for a, b in zip(x, weights, strict=True)]
+    code.assign(sums.buffer, whole(sums).indices, _with_bytes(op, whole(sums), factors))
 
 
 def _of_products(total: Callable[..., Expr]) -> Callable[..., Expr]:
@@ -131,5 +135,4 @@ FORMS: dict[str, Form] = {
     "by_lane": _by_rows(_by_lane),
     "flipped": _by_rows(_flipped),
     "matrix": _matrix,
-    "saturating": _by_rows(_saturating),
 }
