@@ -19,8 +19,7 @@ from tvm_passes.compare.accuracy import seeded
 from tvm_passes.compare.noise import noise
 from tvm_passes.onnx.read import read, signature_of
 
-MODELS = ["resnet18", "resnet50", "mobilenet_v2", "densenet121"]
-MODELS += ["style_transfer", "audio1d", "unet3d", "preact_resnet18", "yolo"]
+MODELS = ["resnet18", "resnet50", "mobilenet_v2", "densenet121", "yolo", "unet3d"]
 PEERS = [peers.ONNX_RUNTIME, peers.OPENVINO]
 FLOAT32 = "Ours in float32"
 CALIBRATING, JUDGING = 4, 8

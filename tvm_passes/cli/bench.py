@@ -140,14 +140,14 @@ def show_kernels(job: options.Job) -> None:
     built = job.model._build_for(job.model._signature)
     times = with_threads(job.threads, lambda: kernel_times(built, job.inputs))
     total = sum(each.seconds for each in times)
-    rows = []
+    rows, is_quantized = [], any("int8" in each.number_type for each in times)
     for each in sorted(times, key=lambda each: -each.seconds):
         ms, share = f"{1e3 * each.seconds:.3f}", f"{each.seconds / total:.1%}"
         flops = f"{each.operations / each.seconds / 1e9:.1f}" if each.operations else ""
         bandwidth = f"{each.bytes / each.seconds / 1e9:.1f}"
-        rows.append(
-            (", ".join(each.layers), each.kernel, each.number_type, ms, share, flops, bandwidth)
-        )
-    output.table(("Layers", "Kernel", "Type", "ms", "Share", "GFLOP/s", "GB/s"), rows)
+        names = ", ".join(each.layers), each.kernel, *[each.number_type] * is_quantized
+        rows.append((*names, ms, share, flops, bandwidth))
+    headings = "Layers", "Kernel", *["Type"] * is_quantized, "ms", "Share", "GFLOP/s", "GB/s"
+    output.table(headings, rows)
     threads = thread_count(job.threads)
     output.say(f"Kernels: {len(times)}, {1e3 * total:.3f} ms. Threads: {threads}.")

@@ -23,7 +23,7 @@ from ..constants import to_relax
 from ..graph import Call, Graph, function_pass, map_blocks
 from ..op_names import RESHAPES, TRANSPOSED_CONVS
 from ..quantized import LAYERS, Centred, by_channel, channel_axis, per_tensor
-from ..values import dtype, ints, is_static, shape
+from ..values import ints, is_static, shape
 
 op = relax.op
 _LEAST_SHIFTED = 32
@@ -33,12 +33,7 @@ _SAME_SCALE = 1e-6
 
 
 def integer_layers() -> tvm.transform.Pass:
-    def rewrite(graph: Graph, _: relax.BlockBuilder) -> relax.Function | None:
-        if not any(
-            c.name == "dequantize" or (c.name in LAYERS and dtype(c) == "int32")
-            for c in graph.calls.values()
-        ):
-            return None
+    def rewrite(graph: Graph, _: relax.BlockBuilder) -> relax.Function:
         return map_blocks(graph.function, _Layers(graph).rewrite)
 
     return function_pass("IntegerLayers", rewrite)

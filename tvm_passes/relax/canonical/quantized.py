@@ -13,11 +13,22 @@ import numpy as np
 import tvm
 from tvm import relax
 
+from ..._tvm import nodes
+from ..._tvm.nodes import contains, operator
 from ...kernels.specs.pool import sliding_axes
 from ..constants import by_tvm, to_relax
-from ..graph import Call, Graph, function_pass, map_blocks, rule_pass, window_of
+from ..graph import (
+    Call,
+    Graph,
+    function_pass,
+    map_blocks,
+    module_pass,
+    own_functions,
+    rule_pass,
+    window_of,
+)
 from ..op_names import MAX_POOLS, RESHAPES
-from ..quantized import Encoding, per_tensor
+from ..quantized import LAYERS, Encoding, per_tensor
 from ..values import dtype, ints, is_static, shape
 from .integer_layers import Stored, integer_layers
 
@@ -37,13 +48,22 @@ def keep_quantized(preferred: str | None) -> tvm.transform.Pass:
     """`preferred` is the kind of byte that the integer kernels read in place. With None there are
     no such kernels, and layers compute in floats."""
 
-    def rewrite(graph: Graph, _: relax.BlockBuilder) -> relax.Function | None:
-        if not any(call.name == "dequantize" for call in graph.calls.values()):
-            return None
+    def rewrite(graph: Graph, _: relax.BlockBuilder) -> relax.Function:
         return map_blocks(graph.function, lambda block: _Block(graph, preferred).rewrite(block))
 
-    passes = [function_pass("KeepQuantized", rewrite), *([integer_layers()] if preferred else [])]
-    return tvm.transform.Sequential([*passes, rule_pass("DequantizeConstants", _constant)])
+    def change(module: tvm.IRModule) -> tvm.IRModule:
+        if not any(contains(f, nodes.Call, _has_integers) for _, f in own_functions(module)):
+            return module
+        module = function_pass("MoveBytes", rewrite)(module)
+        module = integer_layers()(module) if preferred else module
+        return rule_pass("DequantizeConstants", _constant)(module)
+
+    return module_pass("KeepQuantized", change)
+
+
+def _has_integers(call: relax.Expr) -> bool:
+    name = operator(call)
+    return name == "dequantize" or (name in LAYERS and dtype(call) == "int32")
 
 
 def _constant(graph: Graph, var: relax.Var) -> relax.Expr | None:

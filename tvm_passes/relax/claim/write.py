@@ -34,7 +34,7 @@ def claim(backend: Backend, log: list[KernelCall]) -> tvm.transform.Pass:
 
 def _needed(nodes: Sequence[Node]) -> list[Node]:
     """Less the operators that an integer layer has taken in."""
-    needed = {node for node in nodes if node.escapes}
+    needed = {node for node in nodes if node.escapes or node.op is None}
     for node in reversed(nodes):
         if node in needed:
             needed.update(node.inputs)
