@@ -6,4 +6,5 @@ from tests.quantized.test_graphs import (
     test_a_zero_point_that_is_known_only_at_run_time,
     test_an_inverted_residual_with_a_hard_swish,
     test_pads_slices_and_upsampling_move_bytes,
+    test_tensors_of_any_rank_are_converted,
 )

@@ -224,3 +224,13 @@ def test_a_relax_module_with_its_own_quantize_and_dequantize():
         compiled.run({"q": x.values})[0], conv_of(x.real, w.real), 1e-6, 1e-5
     )
     assert not ON_A_CPU or [c.number_type for c in calls(compiled) if c.operations] == ["int8"]
+
+
+def test_tensors_of_any_rank_are_converted():
+    net = QuantizedNet()
+    for shape in (), (1,), (7,), (3, 1100), (1, 2, 1, 3, 2):
+        x = net.activations(*shape, dtype=np.int8)
+        net.expect(net.dequantize(x), x.real)
+        values = np.float32(net.rng.normal(size=shape))
+        net.expect_quantized(net.fed(np.asarray(values)), np.asarray(values, np.float64))
+    net.check()

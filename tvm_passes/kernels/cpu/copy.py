@@ -39,20 +39,24 @@ def to_bytes(spec: Copy, machine: Machine) -> Kernel | None:
     """A blocked tensor that is quantized. A task is a stretch of one block's pixels."""
     code, source, output = CpuBuilder(machine), spec.source, spec.output
     operands = code.arguments(source.formula.operands, "x")
-    result, (images, _, *spatial) = code.argument(output, "output"), output.shape
+    result, images, spatial = code.argument(output, "output"), output.shape[:1], output.shape[2:]
     if source.remaps or output.last or not narrows(source.formula, result):
         return None
     pixels = math.prod(spatial)
     size = min(ceil_div(pixels, machine.cores), TASK_ROW)
     parts = ceil_div(pixels, size)
-    with code.grid((images, parts, output.blocks), output.size // output.block) as (n, part, block):
+    with code.grid((*images, parts, output.blocks), output.size // output.block) as (
+        n,
+        part,
+        block,
+    ):
         first = code.number(tile_start(part, size, pixels))
 
         def value(formula: Formula, i: Expr, lane: Expr) -> Expr:
-            point = Point((n, Lane(block, lane, output.block), first + i), tuple(spatial))
+            point = Point((n, Lane(block, lane, output.block), first + i), spatial)
             return evaluate(formula, operands, point)
 
-        offset = ravel((n, block, first, 0), (images, output.blocks, pixels, output.block))
+        offset = ravel((n, block, first, 0), (*images, output.blocks, pixels, output.block))
         store_run(code, source.formula, value, result, offset, size)
     return code.kernel(spec.name, output)
 
