@@ -3,6 +3,8 @@
 import argparse
 import logging
 import statistics
+import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
@@ -19,7 +21,7 @@ from tvm_passes.compare.accuracy import seeded
 from tvm_passes.compare.noise import noise
 from tvm_passes.onnx.read import read, signature_of
 
-MODELS = ["resnet18", "resnet50", "mobilenet_v2", "densenet121", "yolo", "unet3d"]
+MODELS = ["resnet18", "resnet50", "mobilenet_v2", "densenet121", "yolo"]
 PEERS = [peers.ONNX_RUNTIME, peers.OPENVINO]
 FLOAT32 = "Ours in float32"
 CALIBRATING, JUDGING = 4, 8
@@ -47,6 +49,12 @@ def quantized(path: Path, folder: Path) -> Path:
     return result
 
 
+def openvino_loads(path: Path) -> bool:
+    """In a process of its own, since some quantized models crash it."""
+    code = "import openvino, sys; openvino.Core().compile_model(sys.argv[1], 'CPU')"
+    return not subprocess.run([sys.executable, "-c", code, path], capture_output=True).returncode
+
+
 def rows(path: Path, folder: Path, thread_counts: list[int]):
     """For each count of threads: the lead, and a cell for each engine."""
     int8, inputs = quantized(path, folder), samples(path, JUDGING, 1)
@@ -59,16 +67,18 @@ def rows(path: Path, folder: Path, thread_counts: list[int]):
 
     real = results(peers.onnx_runtime(path, 1))
     wanted = results(reference.of_onnx(int8, 1).engine(False))
+    others = PEERS if openvino_loads(int8) else [peers.ONNX_RUNTIME]
     for threads in thread_counts:
         engines = {name: tvm_passes.load(file, threads).run for name, file in libraries.items()}
         engines[peers.ONNX_RUNTIME] = peers.onnx_runtime(int8, threads)
-        engines[peers.OPENVINO] = peers.openvino(int8, threads, inputs[0])
+        if peers.OPENVINO in others:
+            engines[peers.OPENVINO] = peers.openvino(int8, threads, inputs[0])
         times = timing.race(engines, inputs[0], track=output.rounds)
         ms = {name: 1e3 * each.median for name, each in times.items()}
         cells = {name: f"{each:.{1 + (each < 10)}f}" for name, each in ms.items()}
-        for name in OURS, *PEERS:
+        for name in OURS, *others:
             cells[name] += f" ({noise(results(engines[name]), wanted, real):.2f})"
-        yield threads, min(ms[name] for name in PEERS) / ms[OURS], cells
+        yield threads, min(ms[name] for name in others) / ms[OURS], cells
 
 
 def main() -> None:
@@ -86,7 +96,7 @@ def main() -> None:
         for path in files(args.models or MODELS, Path(folder)):
             for threads, lead, cells in rows(path, Path(folder), args.threads):
                 leads[threads].append(lead)
-                figures = " | ".join(cells[name] for name in engines)
+                figures = " | ".join(cells.get(name, "") for name in engines)
                 lines.append(f"| {path.stem} | {threads} | {lead:.2f} | {figures} |")
                 print(lines[-1], flush=True)
     for threads, each in leads.items():

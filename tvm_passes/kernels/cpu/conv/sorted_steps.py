@@ -33,6 +33,8 @@ _LEAST_STEPS = 16
 _MOST_PAIRS = 0.16
 """That can saturate, for each lane of a vector. With more, half the steps are flipped, and a plain
 loop that flips them all is as fast."""
+_SHALLOW_STEPS = 64
+"""So few read from L1, where their order costs less, and twice the pairs are allowed."""
 _MOST_FETCHED = 1 << 10
 """Bytes that are prefetched for one tile. More at once would stall its loads."""
 
@@ -43,8 +45,10 @@ class SortedSteps:
     @staticmethod
     def pays(direct: Direct) -> bool:
         op, is_whole = direct.instruction, direct.conv.groups == 1 == direct.phases.count
-        facts = direct.conv.quantized
-        is_sparse = facts is not None and facts.large_pairs * op.lanes <= _MOST_PAIRS
+        facts, is_shallow = direct.conv.quantized, direct.steps <= _SHALLOW_STEPS * op.terms
+        is_sparse = facts is not None and facts.large_pairs * op.lanes <= _MOST_PAIRS * (
+            1 + is_shallow
+        )
         return op.flips and is_whole and is_sparse and direct.steps >= _LEAST_STEPS * op.terms
 
     def __init__(self, code: CpuBuilder, direct: Direct, tile: Tile, x: Array) -> None:
