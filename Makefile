@@ -6,7 +6,7 @@ TORCH ?= torch==2.13.0
 PYTEST := pytest -q -n 2 --dist worksteal
 
 .PHONY: demo test test-tools test-relax test-cuda test-relay lint wheel-check
-.PHONY: bench bench-int8 bench-scaling bench-kernels bench-symbolic bench-folding
+.PHONY: bench bench-int8 bench-quantize bench-scaling bench-kernels bench-symbolic bench-folding
 .PHONY: bench-relay bench-bundle gpu
 
 demo: .venv/installed
@@ -39,6 +39,10 @@ bench: .venv/installed-peers
 
 bench-int8: .venv/installed-peers
 	$(BIN)/python benchmarks/int8.py $(ARGS)
+
+bench-quantize: .venv/installed-dev
+	$(BIN)/pip install --quiet huggingface_hub safetensors
+	$(BIN)/python benchmarks/quantize.py $(ARGS)
 
 bench-scaling: .venv/installed
 	$(BIN)/python benchmarks/scaling.py $(ARGS)

@@ -10,10 +10,11 @@ from .passes import FoldBatchNorm, LowerBatchNorm
 if TYPE_CHECKING or not _tvm.HAS_RELAY:
     from . import gradient  # noqa: F401
     from .build import compile
+    from .quantization import quantize
     from .runtime.model import Model, load
 else:
-    Model, compile, load = (
-        _tvm.unavailable(f"tvm_passes.{n}") for n in ("Model", "compile", "load")
+    Model, compile, load, quantize = (
+        _tvm.unavailable(f"tvm_passes.{n}") for n in ("Model", "compile", "load", "quantize")
     )
 
 __all__ = [
@@ -24,6 +25,7 @@ __all__ = [
     "compile",
     "load",
     "ops",
+    "quantize",
     "relax",
     "relay",
     "target",

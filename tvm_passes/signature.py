@@ -34,6 +34,10 @@ class Input:
     def is_fixed(self) -> bool:
         return self.shape is not None and None not in self.shape
 
+    @property
+    def shown_shape(self) -> str:
+        return "(...)" if self.shape is None else _shown(self.shape)
+
     def fixed(self, shape: Sequence[int]) -> Input:
         """This input with `shape`, which must agree with the dimensions that it already has."""
         if shape == self.shape:
@@ -82,6 +86,11 @@ class Signature:
             for port in self.inputs
         )
         return replace(self, inputs=tuple(inputs))
+
+    def require_numbers(self) -> None:
+        for port in self.inputs:
+            if port.dtype == "object":
+                raise Error(f"input {port.name!r} is not a tensor of numbers")
 
     def require_fixed(self) -> None:
         if open_ports := [port for port in self.inputs if not port.is_fixed]:

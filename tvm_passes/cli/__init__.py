@@ -17,7 +17,7 @@ if TYPE_CHECKING or not HAS_RELAY:
 
 
 def _app() -> typer.Typer:
-    from . import bench, compile, demo, explain, fold, run, targets, verify
+    from . import bench, compile, demo, explain, fold, quantize, run, targets, verify
 
     app = typer.Typer(
         help="Compile CNNs with TVM: BatchNorms folded, fast kernels, no tuning.",
@@ -25,7 +25,7 @@ def _app() -> typer.Typer:
         pretty_exceptions_enable=False,
     )
     running = demo.demo, compile.compile, run.run, verify.verify, bench.bench
-    for command in (*running, explain.explain, fold.fold, targets.targets):
+    for command in (*running, explain.explain, fold.fold, quantize.quantize, targets.targets):
         app.command()(command)
     return app
 

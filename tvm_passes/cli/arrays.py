@@ -20,11 +20,11 @@ def read(path: str, names: Sequence[str]) -> dict[str, np.ndarray]:
         if not is_archive(path):
             return {names[0]: np.lib.format.read_array(file)}
         with np.lib.npyio.NpzFile(file) as archive:
-            keys = _keys(path, archive.files, names)
+            keys = keys_for(path, archive.files, names)
             return {name: np.asarray(archive[key]) for name, key in keys.items()}
 
 
-def _keys(path: str, keys: Sequence[str], names: Sequence[str]) -> dict[str, str]:
+def keys_for(path: str, keys: Sequence[str], names: Sequence[str]) -> dict[str, str]:
     """Which array is which input. Others, such as labels, may lie beside a full set of inputs."""
     found = {name: name for name in names if name in keys}
     if keys and len(found) in (len(names), len(keys)):

@@ -1,9 +1,6 @@
 """`tvm-passes explain`"""
 
 import json
-from typing import Annotated
-
-import typer
 
 from ..fold.plan import Options
 from ..onnx import batch_norm
@@ -16,7 +13,7 @@ from .model_file import ModelFile
 
 def explain(
     model: options.ModelPath,
-    as_json: Annotated[bool, typer.Option("--json", help="Print the report as JSON.")] = False,
+    as_json: options.AsJson = False,
     input_shapes: options.InputShapes = None,
     inputs: options.InputFiles = None,
     threads: options.Threads = None,

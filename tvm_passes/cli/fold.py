@@ -1,11 +1,7 @@
 """`tvm-passes fold`"""
 
-from pathlib import Path
-from typing import Annotated
-
 import onnx
 import onnx_ir as ir
-import typer
 
 from ..files import replacing
 from ..fold.plan import Options
@@ -21,7 +17,7 @@ _FOLDING = ("BatchNormalization", "Conv", "ConvTranspose", "Gemm")
 
 def fold(
     model: options.ModelPath,
-    out: Annotated[Path, typer.Option("-o", "--output", metavar="OUT.onnx", help="The result.")],
+    out: options.OnnxOutput,
     input_shapes: options.InputShapes = None,
     inputs: options.InputFiles = None,
     threads: options.Threads = None,

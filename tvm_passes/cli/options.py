@@ -23,6 +23,8 @@ from .output import working
 
 T = TypeVar("T")
 ModelPath = Annotated[Path, typer.Argument(metavar="MODEL", help="An ONNX or a .pt2 file.")]
+OnnxOutput = Annotated[Path, typer.Option("-o", "--output", metavar="OUT.onnx", help="The result.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print the report as JSON.")]
 TargetName = Annotated[
     str, typer.Option("--target", help="A name from `tvm-passes targets`, or a profile's path.")
 ]

@@ -7,15 +7,18 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, redirect_stdout
 from functools import partial
 from pathlib import Path
+from typing import TypeVar
 
 from rich import box
 from rich.console import Console
+from rich.markup import escape
 from rich.progress import Progress
 from rich.table import Column, Table
 
 from ..files import is_stdout, is_stream
 from ..fold.report import Report
 
+T = TypeVar("T")
 _console = partial(Console, markup=False, emoji=False, highlight=False)
 _out, _err = _console(), _console(stderr=True)
 
@@ -70,6 +73,14 @@ def rounds(numbers: range) -> Iterator[int]:
     options = {"auto_refresh": False, "transient": True, "disable": not _err.is_terminal}
     with Progress(console=_err, **options) as progress:  # type: ignore[arg-type]
         yield from progress.track(numbers, description="Timing")
+
+
+def tracked(what: str, items: Iterable[T], count: int | None) -> Iterator[T]:
+    """A bar on a terminal, then a line with the time. A failure prints nothing here."""
+    start = time.perf_counter()
+    with Progress(console=_err, transient=True, disable=not _err.is_terminal) as progress:
+        yield from progress.track(items, count, description=escape(printable(what)))
+    note(f"{what}: {time.perf_counter() - start:.1f} s")
 
 
 def fates(report: Report, only_left: bool = False) -> None:

@@ -16,13 +16,20 @@ OPENVINO = "OpenVINO"
 PYTORCH = "PyTorch"
 
 
-def onnx_session(model: Path | bytes, threads: int, optimised: bool = True) -> Any:
+def onnx_session(
+    model: Path | bytes,
+    threads: int,
+    optimised: bool = True,
+    config: Mapping[str, str] | None = None,
+) -> Any:
     """Given a thread count, ONNX Runtime pins no thread to a core."""
     import onnxruntime as ort
 
     options = ort.SessionOptions()
     options.intra_op_num_threads = threads
     options.log_severity_level = 4
+    for key, value in (config or {}).items():
+        options.add_session_config_entry(key, value)
     if not optimised:
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     with reported_as(f"{ONNX_RUNTIME} cannot load the model"):

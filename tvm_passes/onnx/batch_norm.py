@@ -1,7 +1,6 @@
 """Folding on ONNX itself: lift, plan, and write the plan into the model."""
 
-from collections.abc import Iterable, Iterator
-from itertools import count
+from collections.abc import Iterable
 
 import numpy as np
 import onnx_ir as ir
@@ -13,6 +12,7 @@ from ..fold.plan import Options, plan
 from ..fold.report import Report
 from ..fold.statistics import PARTS
 from ..fold.weights import Weights
+from .editor import Editor
 from .lift import Lifted
 from .spec import name_of
 from .value_info import ValueInfo
@@ -53,27 +53,12 @@ def _holds_bias(layer: ir.Node, weights: Weights) -> bool:
     return layer.op_type == "Gemm" or (layer.op_type != "MatMul" and weights.has_vector_bias)
 
 
-class _Editor:
-    """Edits a model, and keeps as many of its names as possible."""
-
+class _Editor(Editor):
     def __init__(self, model: ir.Model, value_info: ValueInfo) -> None:
-        self.model, self.value_info = model, value_info
-        self.names = set(_names(model))
+        super().__init__(model)
+        self.value_info = value_info
         self.released: list[ir.Value] = []
         """Constants that have lost a user."""
-
-    def fresh(self, stem: str) -> str:
-        names = (f"{stem}_{i}" if i else stem for i in count())
-        self.names.add(name := next(name for name in names if name not in self.names))
-        return name
-
-    def constant(self, array: np.ndarray, name: str) -> ir.Value:
-        tensor = ir.Tensor(np.ascontiguousarray(array), name=name)
-        value = ir.val(name, tensor.dtype, array.shape, const_value=tensor)
-        self.model.graph.register_initializer(value)
-        if self.model.ir_version < 4:
-            self.model.graph.inputs.append(value)
-        return value
 
     def set_input(self, node: ir.Node, i: int, array: np.ndarray, role: str) -> None:
         """An initializer that nothing else reads is replaced under its own name."""
@@ -85,21 +70,6 @@ class _Editor:
                 return
             self.released.append(old)
         node.replace_input_with(i, self.constant(array, self.fresh(f"{name_of(node)}.{role}")))
-
-    def insert(
-        self, after: ir.Node, op: str, stem: str, *inputs: ir.Value | None, **attributes: int
-    ) -> ir.Node:
-        result = ir.Value(name=self.fresh(f"{stem}_output"))
-        node = ir.node(op, inputs, attributes, outputs=[result], name=self.fresh(stem))
-        after.append(node)
-        return node
-
-    def hand_over(self, old: ir.Value, new: ir.Value) -> None:
-        """`new` takes the users, the name and the description of `old`."""
-        old.replace_all_uses_with(new, replace_graph_outputs=True)
-        new.name, old.name = old.name, new.name
-        new.type, new.shape, new.doc_string = old.type, old.shape, old.doc_string
-        new.metadata_props.update(old.metadata_props)
 
     def layer(self, node: ir.Node, weights: Weights, add: ir.Node | None) -> None:
         """Give a layer new weights. `add` is the node that adds its bias, if it cannot hold one."""
@@ -185,12 +155,3 @@ class _Editor:
 
 def _present(values: Iterable[ir.Value | None]) -> list[ir.Value]:
     return [value for value in values if value is not None]
-
-
-def _names(model: ir.Model) -> Iterator[str | None]:
-    for graph in model.graphs():
-        yield from graph.initializers
-        yield from (value.name for value in graph.inputs)
-        for node in graph:
-            yield node.name
-            yield from (value.name for value in node.outputs)

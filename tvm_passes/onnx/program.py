@@ -29,9 +29,7 @@ class OnnxProgram:
         to_qdq(self._model)
         check_operators(self._model)
         self.signature = signature_of(self._model)
-        for port in self.signature.inputs:
-            if port.dtype == "object":
-                raise Error(f"input {port.name!r} is not a tensor of numbers")
+        self.signature.require_numbers()
 
     def report(self, signature: Signature, options: Options) -> Report:
         return explain(self._model, ValueInfo(self._model, signature), options)
