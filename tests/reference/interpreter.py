@@ -94,6 +94,16 @@ def strided_slice(x, starts, ends, axes=None, steps=None):
     return x
 
 
+def quantize(x, scale, zero):
+    limits = np.iinfo(zero.dtype)
+    return (np.rint(x / scale) + zero).clip(limits.min, limits.max).astype(zero.dtype)
+
+
+def dequantize(q, scale, zero=0, axis=1):
+    shape = [-1 if i == axis else 1 for i in range(q.ndim)]
+    return (q.astype(np.float64) - np.reshape(zero, shape)) * scale.reshape(shape)
+
+
 def _reduction(function):
     def apply(x, axes=None, keepdims=1):
         return function(x, None if axes is None else tuple(axes), keepdims=bool(keepdims))
@@ -112,6 +122,7 @@ OPERATORS = {
     "Conv": windows.conv,
     "ConvTranspose": windows.conv_transpose,
     "Cosh": np.cosh,
+    "DequantizeLinear": dequantize,
     "Div": np.divide,
     "Einsum": lambda *operands, equation: np.einsum(equation, *operands),
     "Elu": lambda x, alpha=1: np.where(x < 0, alpha * np.expm1(x), x),
@@ -140,6 +151,7 @@ OPERATORS = {
     "PRelu": lambda x, slope: np.where(x < 0, slope * x, x),
     "Pad": pad,
     "Pow": np.power,
+    "QuantizeLinear": quantize,
     "RNN": recurrent.rnn,
     "ReduceL2": _reduction(lambda x, *axes, **options: np.sqrt((x * x).sum(*axes, **options))),
     "ReduceMax": _reduction(np.max),

@@ -28,7 +28,7 @@ with tvm_passes.relay.PassContext(opt_level=3):
     assert "tvm_passes_max_pool" in result.stdout, result.stderr
 
 
-@pytest.mark.parametrize("name", ["compile", "load", "Model", "relax.pipeline"])
+@pytest.mark.parametrize("name", ["compile", "load", "quantize", "Model", "relax.pipeline"])
 def test_the_other_version_says_what_is_installed(name):
     with pytest.raises(tvm_passes.Error, match=f"{name} needs.*{tvm.__version__}.*pip install"):
         eval(f"tvm_passes.{name}")("model.onnx")

@@ -75,6 +75,10 @@ def _encodings(
         workers.each(partial(add, i % 2, *run), list(readers))
 
     def choose(site: Site) -> Encoding:
+        if not any(half.count for half in halves[site]):
+            raise Error(
+                f"the input of the layer {readers[site][0].name!r} is empty on every sample"
+            )
         bound = upper_bound(readers[site][0].node.inputs[0], prepared)
         return choose_encoding(halves[site], readers[site], importance, bound)
 

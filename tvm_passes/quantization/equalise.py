@@ -107,11 +107,11 @@ class Equaliser:
             scaled = {i: c * gains for i, c in constants.items()}
         else:
             return False
+        if any(constants[i].dtype != np.float32 for i in scaled):
+            return False
         for i, values in scaled.items():
             name = self.editor.fresh(f"{node.name}.equalised")
-            node.replace_input_with(
-                i, self.editor.constant(values.astype(constants[i].dtype), name)
-            )
+            node.replace_input_with(i, self.editor.constant(values.astype(np.float32), name))
         return True
 
     def _constant(self, x: ir.Value | None) -> np.ndarray | None:
@@ -124,6 +124,8 @@ class Equaliser:
     ) -> list[tuple[int, np.ndarray, float]]:
         """The inputs to multiply in place of the node's output, if any will do."""
         op, y, prepared = node.op_type, node.outputs[0], self.prepared
+        if y.name in self._layers:  # Its bias is about to be replaced.
+            return []
         if op in _PROPORTIONAL:
             return [(0, gains, math.inf)]
         if op in ("Add", "Sub"):

@@ -82,6 +82,8 @@ def layer_of(node: ir.Node, info: ValueInfo) -> Layer:
     groups = attributes.get_int("group", 1)
     if stored is None:
         raise Declined("its weights are not constants")
+    if info.constant(node.inputs[0]) is not None:
+        raise Declined("its input is a constant")
     if stored.dtype != np.float32:
         raise Declined(f"it computes in {stored.dtype.name}, not float32")
     if not stored.size:

@@ -48,11 +48,9 @@ def _powers(got: np.ndarray, want: np.ndarray) -> np.ndarray:
 class Probe:
     """Some samples, with the float model's results for them."""
 
-    def __init__(
-        self, prepared: Prepared, tensors: Sequence[str], samples: Sequence[Sample]
-    ) -> None:
-        self._tensors, self._samples = tensors, samples
-        self._wanted = [*map(Session(prepared.model, tensors).run, samples)]
+    def __init__(self, prepared: Prepared, samples: Sequence[Sample]) -> None:
+        self._tensors, self._samples = prepared.judged, samples
+        self._wanted = [*map(Session(prepared.model, self._tensors).run, samples)]
 
     def noise(self, model: ir.Model) -> float:
         """That of the noisiest tensor."""
@@ -60,12 +58,10 @@ class Probe:
         return max(_noises(zip(got, self._wanted, strict=True)).values())
 
 
-def compared(
-    prepared: Prepared, written: Written, tensors: Sequence[str], samples: Iterable[Sample]
-) -> dict[str, float]:
-    """The signal-to-noise ratio in dB of each of `tensors`, and of each layer's output."""
+def compared(prepared: Prepared, written: Written, samples: Iterable[Sample]) -> dict[str, float]:
+    """The signal-to-noise ratio in dB of each judged tensor, and of each layer's output."""
     graph = prepared.model.graph
-    names = [*tensors, *(layer.output for layer in prepared.layers)]
+    names = [*prepared.judged, *(layer.output for layer in prepared.layers)]
     names += (node.outputs[0].name or "" for node in prepared.declined if node.graph is graph)
     floats, quantized = (Session(model, names) for model in (prepared.model, written.model))
 

@@ -10,9 +10,10 @@ from ..kernels.specs.attributes import Attributes
 from ..onnx.spec import described
 from .layers import Layer
 from .ranges import Encoding
+from .saturation import limits_of
 
 _MOST_COLUMNS = 1152
-"""Covariances are kept within blocks of this many of a layer's terms, which bounds their memory."""
+"""Covariances are kept within blocks of about this many of a layer's terms, which bounds their memory."""
 _AT_ONCE = 256
 """Patches. With fewer, adding their products to the totals takes longer than making them."""
 
@@ -24,7 +25,8 @@ class Patches:
         self.layer, self.encoding = layer, encoding
         groups, _, channels, taps = layer.weights.shape
         terms = channels * taps
-        size = math.ceil(terms / math.ceil(terms / _MOST_COLUMNS))
+        unit = max(2 * limits_of(layer).distance, 1)  # A pair of weights stays in one block.
+        size = unit * math.ceil(terms / math.ceil(terms / _MOST_COLUMNS) / unit)
         self.blocks = [slice(i, min(i + size, terms)) for i in range(0, terms, size)]
         self.count = 0
         self._real, self._rounded = np.zeros((2, groups, terms))
@@ -37,6 +39,8 @@ class Patches:
 
     def add(self, x: np.ndarray, most: int, rng: np.random.Generator) -> None:
         """Takes up to `most` of the patches of `x`."""
+        if not x.size:
+            return
         real = _patches(self.layer, x, most, rng)
         shape = *self._real.shape, real.shape[-1]
         rounded = self.encoding.counts(real).reshape(shape)

@@ -15,7 +15,6 @@ from ..runtime.threads import check_threads
 from .calibrate import calibrate
 from .choice import choose_int8
 from .importance import Importance
-from .judged import judged_tensors
 from .layers import Layer, is_layer
 from .noise import Probe, check_upgrade, compared, decibels
 from .prepare import Prepared
@@ -64,8 +63,8 @@ def quantized(
         importance = Importance(prepared, surveyed.moments)
         calibration = calibrate(prepared, importance, samples.calibration, workers)
 
-        judged, unseen = judged_tensors(prepared), samples.held_out or samples.calibration
-        probes = [Probe(prepared, judged, samples.calibration[:_PROBED])]
+        unseen = samples.held_out or samples.calibration
+        probes = [Probe(prepared, samples.calibration[:_PROBED])]
 
         def noise_of(int8: Collection[Layer]) -> float:
             model = write(prepared, calibration, int8).model
@@ -74,12 +73,12 @@ def quantized(
         alone = workers.map("Measuring each layer's cost", lambda x: noise_of([x]), prepared.layers)
         costs = dict(zip(prepared.layers, alone, strict=True))
         # A ratio that was asked for must also hold where the report measures it.
-        probes += [] if min_snr is None else [Probe(prepared, judged, unseen)]
+        probes += [] if min_snr is None else [Probe(prepared, unseen)]
         multiplies = {layer: surveyed.multiplies[layer.node] for layer in costs}
         int8 = choose_int8(costs, multiplies, noise_of, min_snr)
 
         written = write(prepared, calibration, int8)
-        ratios = compared(prepared, written, judged, workers.track("Checking the result", unseen))
+        ratios = compared(prepared, written, workers.track("Checking the result", unseen))
 
     layers = {layer.node: layer for layer in prepared.layers}
 
@@ -94,6 +93,6 @@ def quantized(
 
     nodes = filter(is_layer, ir.traversal.RecursiveGraphIterator(prepared.model.graph))
     counts = samples.given, len(samples.calibration), len(samples.held_out)
-    outputs = {name: ratios[name] for name in judged}
+    outputs = {name: ratios[name] for name in prepared.judged}
     report = Report(tuple(map(record, nodes)), outputs, *counts, min_snr)
     return Result(ir.to_proto(written.model), report)

@@ -21,6 +21,7 @@ from ..onnx.read import Source, read, signature_of
 from ..onnx.spec import described, name_of, opset_of
 from ..onnx.value_info import ValueInfo
 from ..signature import Signature
+from .judged import judged_tensors
 from .layers import Layer, Site, is_layer, layer_of
 
 _OPSET, _IR_VERSION = 13, 7
@@ -40,6 +41,8 @@ class Prepared:
     """Those that can be quantized, in the order in which they run."""
     declined: dict[ir.Node, str]
     """The other convolutions and dense layers, with the reason."""
+    judged: list[str]
+    """The tensors by whose noise the model is judged."""
     before_upgrade: ir.Model | None
     """The model as it was given, if its opset had to be raised."""
 
@@ -94,7 +97,8 @@ def prepared(source: Source, zero_variance: str) -> Prepared:
         why = (f"; {described(node)} cannot be, as {why}" for node, why in declined.items())
         raise Error(f"the model has no convolution or dense layer to be quantized{next(why, '')}")
     _declare_outputs(model.graph, info)
-    return Prepared(model, signature, info, layers, declined, before_upgrade)
+    judged = judged_tensors(model.graph, info, layers)
+    return Prepared(model, signature, info, layers, declined, judged, before_upgrade)
 
 
 def _declare_outputs(graph: ir.Graph, info: ValueInfo) -> None:

@@ -18,9 +18,9 @@ import numpy as np
 from .activations import Activations
 from .importance import Importance
 from .layers import Layer
+from .saturation import MOST_WEIGHT
 
 TOP = 255
-WEIGHT_TOP = 127
 _HEADROOMS = [2 ** (k / 4) for k in range(-6, 13)]
 _RANKS = [0, 3, 15]
 _ZEROS = [2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 160, 192]
@@ -155,7 +155,7 @@ class _Judge:
         for largest, costs in self.readers:
             by_group = len(largest), 1, -1
             live = np.where(self.variances > 0, steps, 0).astype(np.float32).reshape(by_group)
-            weight_steps = (largest * live).max(2).astype(np.float64) / WEIGHT_TOP
+            weight_steps = (largest * live).max(2).astype(np.float64) / MOST_WEIGHT
             counts = (self.variances / steps**2).reshape(by_group).sum(2)
             total += float((costs * weight_steps**2 / 12 * counts).sum())
         return total

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from .patches import Patches
-from .ranges import WEIGHT_TOP
+from .saturation import MOST_OF_PAIR, Limits, limits_of
 
 _CLIPPING = (1, 0.9, 0.8, 0.7, 0.6, 0.5, 0.35, 0.25, 0.12, 0.06)
 """The shares of a channel's largest weight that are tried as the end of its range."""
@@ -35,7 +35,7 @@ class Rounded:
 
 
 def rounded(patches: Patches) -> Rounded:
-    layer = patches.layer
+    layer, limits = patches.layer, limits_of(patches.layer)
     groups, channels = layer.weights.shape[:2]
     input_steps = patches.encoding.steps.reshape(groups, 1, -1, 1)
     weights = (layer.weights * input_steps).reshape(groups, channels, -1)
@@ -43,31 +43,34 @@ def rounded(patches: Patches) -> Rounded:
     wanted_mean = layer.bias.reshape(groups, -1) + np.einsum("gok,gk->go", weights, real_mean)
     covariances = [patches.covariance(i) for i in range(len(patches.blocks))]
     variances = np.concatenate([each.diagonal(0, 1, 2) for each in covariances], 1).clip(0)
-    steps = np.maximum(_steps(weights, variances), np.abs(wanted_mean) / _BIAS_TOP).clip(
+    steps = np.maximum(_steps(weights, variances, limits), np.abs(wanted_mean) / _BIAS_TOP).clip(
         _LEAST_STEP
     )
     whole = np.empty(weights.shape, np.int8)
     for block, covariance in zip(patches.blocks, covariances, strict=True):
         in_steps = weights[..., block] / steps[..., None]
-        whole[..., block] = _compensated(in_steps, _shrunk(covariance, patches.count))
+        whole[..., block] = _compensated(in_steps, _shrunk(covariance, patches.count), limits)
     bias = np.rint(wanted_mean / steps - np.einsum("gok,gk->go", whole, rounded_mean))
     return Rounded(whole, bias.astype(np.int32).ravel(), steps.ravel())
 
 
-def _steps(weights: np.ndarray, variances: np.ndarray) -> np.ndarray:
+def _steps(weights: np.ndarray, variances: np.ndarray, limits: Limits) -> np.ndarray:
     """A weight counts by the variance of what it multiplies, so a dead channel sets no range."""
     is_live = variances > 0
     is_live |= ~is_live.any(1, keepdims=True)
-    sizes = (np.abs(weights) * is_live[:, None]).astype(np.float32)
+    live = (weights * is_live[:, None]).astype(np.float32)
+    sizes = np.abs(live)
+    if limits.distance:
+        sizes = np.maximum(sizes, np.abs(live + live[..., limits.partners(live.shape[2])]))
     costs = (variances + variances.mean(1, keepdims=True) / 10 + _OF_ROUNDING).astype(np.float32)
     ends = np.multiply.outer(np.array(_CLIPPING, np.float32), sizes.max(2))
     errors = [
         np.einsum("gok,gk->go", np.maximum(sizes - end[..., None], 0) ** 2, costs)
-        + (end / WEIGHT_TOP) ** 2 / 12 * costs.sum(1, keepdims=True)
+        + (end / limits.weight) ** 2 / 12 * costs.sum(1, keepdims=True)
         for end in ends
     ]
     best = np.take_along_axis(ends, np.argmin(errors, 0)[None], 0)[0]
-    return best.astype(np.float64) / WEIGHT_TOP
+    return best.astype(np.float64) / limits.weight
 
 
 def _shrunk(covariance: np.ndarray, count: int) -> np.ndarray:
@@ -78,7 +81,7 @@ def _shrunk(covariance: np.ndarray, count: int) -> np.ndarray:
     return covariance + extra[..., None] * np.eye(terms)
 
 
-def _compensated(weights: np.ndarray, covariance: np.ndarray) -> np.ndarray:
+def _compensated(weights: np.ndarray, covariance: np.ndarray, limits: Limits) -> np.ndarray:
     """`weights` is `[groups, channels, terms]`. The terms of most variance are rounded first."""
     order = np.argsort(covariance.diagonal(0, 1, 2), 1, kind="stable")
     groups = np.arange(len(order))[:, None]
@@ -86,8 +89,13 @@ def _compensated(weights: np.ndarray, covariance: np.ndarray) -> np.ndarray:
     shares = np.ascontiguousarray((lower / lower.diagonal(0, 1, 2)[:, None]).mT, np.float32)
     wanted = weights.mT[groups, order].astype(np.float32)
     whole, errors = np.zeros((2, *wanted.shape), np.float32)
+    places = np.argsort(order, 1)
+    partners = places[groups, limits.partners(order.shape[1])[order]] if limits.distance else None
     for j in reversed(range(wanted.shape[1])):
-        owed = (shares[:, j, None, j + 1 :] @ errors[:, j + 1 :])[:, 0]
-        whole[:, j] = np.rint(wanted[:, j] + owed).clip(-WEIGHT_TOP, WEIGHT_TOP)
+        best = np.rint(wanted[:, j] + (shares[:, j, None, j + 1 :] @ errors[:, j + 1 :])[:, 0])
+        if partners is not None:
+            taken = whole[groups[:, 0], partners[:, j]]  # 0 if it is yet to be rounded.
+            best = best.clip(-MOST_OF_PAIR - taken, MOST_OF_PAIR - taken)
+        whole[:, j] = best.clip(-limits.weight, limits.weight)
         errors[:, j] = wanted[:, j] - whole[:, j]
-    return whole[groups, np.argsort(order, 1)].mT
+    return whole[groups, places].mT

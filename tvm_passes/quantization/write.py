@@ -31,6 +31,9 @@ class Written:
 
 def write(prepared: Prepared, calibration: Calibration, int8: Collection[Layer]) -> Written:
     writer = _Writer(prepared, calibration)
+    # The judged tensors must keep their values, as outputs do.
+    outputs = writer.model.graph.outputs
+    outputs.extend(y for x in writer.nodes.values() for y in x.outputs if y.name in prepared.judged)
     roundings = {
         site: writer.round(site, chosen, is_all=len(chosen) == len(layers))
         for site, layers in prepared.readers().items()
@@ -46,6 +49,7 @@ def write(prepared: Prepared, calibration: Calibration, int8: Collection[Layer])
             writer.int8_layer(layer, gains.get(layer, np.ones(1)))
         elif layer in gains:
             writer.float_layer(layer, gains[layer])
+    del outputs[len(prepared.signature.outputs) :]
     RemoveUnusedNodesPass()(writer.model)
     return Written(writer.model, gains)
 
