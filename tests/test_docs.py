@@ -38,6 +38,17 @@ def test_python_examples(tmp_path, monkeypatch):
         assert_close(got, want)
 
 
+def test_the_example_of_quantizing(tmp_path, monkeypatch):
+    net = Net()
+    monkeypatch.chdir(tmp_path)
+    onnx.save(model := net.model(net.conv(net.input(1, 3, 8, 8, name="input"), 4, 3)), "model.onnx")
+    np.save("samples.npy", x := net.rng.standard_normal((20, 3, 8, 8), np.float32))
+    (code,) = examples("python", "docs/quantize.md")
+    exec(code, {})
+    got, want = (reference.evaluate(m, {"input": x})[0] for m in (onnx.load("int8.onnx"), model))
+    assert 0 < np.linalg.norm(got - want) < 0.02 * np.linalg.norm(want)
+
+
 def test_the_examples_of_kernels_alone():
     kernel, symbolic, _, training = examples("python", "docs/ops.md")
     exec(kernel, names := {})

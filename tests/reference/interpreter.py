@@ -119,6 +119,7 @@ OPERATORS = {
     "Cast": lambda x, to: x,
     "Clip": np.clip,
     "Concat": lambda *parts, axis: np.concatenate(parts, axis),
+    "Constant": lambda value: _widened(numpy_helper.to_array(value)),
     "Conv": windows.conv,
     "ConvTranspose": windows.conv_transpose,
     "Cosh": np.cosh,

@@ -13,7 +13,7 @@ from .ranges import Encoding
 from .saturation import limits_of
 
 _MOST_COLUMNS = 1152
-"""Covariances are kept within blocks of about this many of a layer's terms, which bounds their memory."""
+"""Covariances are kept within blocks of about this many terms, which bounds their memory."""
 _AT_ONCE = 256
 """Patches. With fewer, adding their products to the totals takes longer than making them."""
 

@@ -106,7 +106,7 @@ def _declare_outputs(graph: ir.Graph, info: ValueInfo) -> None:
     for y in graph.outputs:
         if y.type is None and y in info.dtypes:
             y.dtype = info.dtypes[y]
-        if y.shape is None and y in info.shapes:
+        if y.type is not None and y.shape is None and y in info.shapes:
             y.shape = ir.Shape(n if isinstance(n, int) else None for n in info.shapes[y])
 
 
