@@ -85,4 +85,5 @@ def start_workers(threads: int | None, progress: Progress) -> Iterator[Workers]:
         try:
             yield Workers(pool, progress)
         finally:
-            pool.shutdown(cancel_futures=True)
+            # A second Ctrl-C during a wait would let Python exit under ONNX Runtime, which aborts.
+            pool.shutdown(wait=False, cancel_futures=True)

@@ -54,6 +54,17 @@ def write(prepared: Prepared, calibration: Calibration, int8: Collection[Layer])
     return Written(writer.model, gains)
 
 
+def _other_uses(x: ir.Value, layers: Sequence[ir.Node]) -> list[tuple[ir.Node, int]]:
+    """Those that are to read the bytes too, so that the floats need never be stored. There are
+    none if the floats are there anyway: for the caller, a branch or another layer."""
+    uses = [(node, i) for node, i in x.uses() if node not in layers or i]
+    is_needed = any(
+        node.graph is not x.graph or is_layer(node) or node.op_type == "QuantizeLinear"
+        for node, _ in uses
+    )
+    return [] if is_needed or x.is_graph_input() or x.is_graph_output() else uses
+
+
 class _Writer(Editor):
     def __init__(self, prepared: Prepared, calibration: Calibration) -> None:
         super().__init__(prepared.model.clone())
@@ -75,18 +86,13 @@ class _Writer(Editor):
         ).outputs[0]
 
     def round(self, site: Site, layers: Sequence[Layer], is_all: bool) -> ir.Node:
-        """Returns the QuantizeLinear, whose input has yet to be multiplied by the gains."""
+        """`is_all` if `layers` are all that read the site. Returns the QuantizeLinear, whose input
+        has yet to be multiplied by the gains."""
         encoding, nodes = self.calibration.encodings[site], [self.nodes[x.name] for x in layers]
         x = nodes[0].inputs[0]
         assert x is not None
         self.gains[site] = gains = layers[0].per_channel(encoding.gains)
-        # If the other readers take the bytes too, the floats need never be stored.
-        others = [(node, i) for node, i in x.uses() if node not in nodes or i]
-        if not (is_all and x.producer() and not x.is_graph_output()) or not all(
-            node.graph is x.graph and not is_layer(node) and node.op_type != "QuantizeLinear"
-            for node, _ in others
-        ):
-            others = []
+        others = _other_uses(x, nodes) if is_all else []
         scale = self.named(encoding.scale, f"{x.name}.scale")
         zero = self.named(np.uint8(encoding.zero), f"{x.name}.zero_point")
         readers = {*nodes, *(node for node, _ in others)}
@@ -95,9 +101,8 @@ class _Writer(Editor):
             node.replace_input_with(0, y)
         for node, i in others:
             is_scaled = (gains != 1).any() and not (is_standard(node) and node.op_type == "Shape")
-            node.replace_input_with(
-                i, self.equaliser.multiply(y, 1 / gains, node) if is_scaled else y
-            )
+            real = self.equaliser.multiply(y, 1 / gains, node) if is_scaled else y
+            node.replace_input_with(i, real)
         return next(node for node in zero.consumers() if node.op_type == "QuantizeLinear")
 
     def equalise(self, site: Site, quantize: ir.Node) -> None:
