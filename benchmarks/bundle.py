@@ -14,7 +14,6 @@ import onnx
 from networks import files
 
 import tvm_passes
-from tvm_passes.build import Request, read_program
 from tvm_passes.cli import options, output
 from tvm_passes.compare import peers, timing
 from tvm_passes.compare.accuracy import relative_error
@@ -24,12 +23,14 @@ from tvm_passes.fold.plan import Options
 from tvm_passes.kernels.cpu.conv.winograd_plan import direct_cycles, plan_for
 from tvm_passes.kernels.cpu.machine import Machine
 from tvm_passes.kernels.specs import Conv
+from tvm_passes.program import read_program
 from tvm_passes.relax.pipeline import Pipeline
+from tvm_passes.request import Request
 
 
 def written(path: Path, profile: str, folder: Path, precision: str | None = None) -> Bundle:
     program, target = read_program(path), tvm_passes.target(profile)
-    request = Request(program, program.signature, target, Options(), precision=precision)
+    request = Request(program, [program.signature], target, Options(), precision=precision)
     bundle, _ = request.bundle("model", None)
     bundle.write(folder, toolchain.find(target))
     return bundle

@@ -11,12 +11,13 @@ import trained
 from quantize import IMAGENET
 
 import tvm_passes
-from tvm_passes.build import Request, read_program
 from tvm_passes.cli.images import Images
 from tvm_passes.compare import peers
 from tvm_passes.compare.accuracy import relative_error, seeded
 from tvm_passes.deploy import device, toolchain
 from tvm_passes.fold.plan import Options
+from tvm_passes.program import read_program
+from tvm_passes.request import Request
 from tvm_passes.signature import Input, Signature
 
 PORT = Input("input", "float32", (1, 3, 224, 224))
@@ -25,7 +26,7 @@ BOARD = tvm_passes.target("raspberry-pi-5")
 
 def row(name: str, path: Path, images: list[np.ndarray]) -> str:
     program, compiler = read_program(path), toolchain.find(BOARD)
-    request = Request(program, program.signature, BOARD, Options(), precision="float16")
+    request = Request(program, [program.signature], BOARD, Options(), precision="float16")
     bundle, qemu = request.bundle("model", 2)[0], device.emulator(BOARD)
     bundle.write(path.parent, compiler)
     engines = (

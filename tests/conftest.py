@@ -1,7 +1,11 @@
+import os
+
 import pytest
 from hypothesis import HealthCheck, settings
 
 pytest.register_assert_rewrite("tests.support", "tests.cases")
+# A test must build what it checks. Those of the cache name a folder of their own.
+os.environ["TVM_PASSES_CACHE"] = ""
 
 settings.register_profile(
     "quick",

@@ -1,22 +1,39 @@
-"""Exact BatchNorm folding and fast CNN kernels for Apache TVM. Other modules are internal."""
+"""Exact BatchNorm folding and fast CNN kernels for Apache TVM. Other modules are internal.
 
-from typing import TYPE_CHECKING
+Each name is imported when it is first used, so that running a saved model needs no compiler.
+"""
 
-from . import _tvm, ops, relax, relay
-from .deploy.profile import target
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from . import installed, registration
 from .errors import Error
-from .passes import FoldBatchNorm, LowerBatchNorm
 
-if TYPE_CHECKING or not _tvm.HAS_RELAY:
-    from . import gradient  # noqa: F401
+if TYPE_CHECKING or installed.HAS_RELAY:
+    from . import ops, relax, relay
+    from .deploy.profile import target
+    from .passes import FoldBatchNorm, LowerBatchNorm
+if TYPE_CHECKING:
     from .build import compile
     from .quantization import quantize
     from .runtime.model import Model, load
-else:
+elif installed.HAS_RELAY:
     Model, compile, load, quantize = (
-        _tvm.unavailable(f"tvm_passes.{n}") for n in ("Model", "compile", "load", "quantize")
+        installed.unavailable(f"tvm_passes.{n}") for n in ("Model", "compile", "load", "quantize")
     )
+else:
+    registration.register()
 
+_HOMES = {
+    "FoldBatchNorm": ".passes",
+    "LowerBatchNorm": ".passes",
+    "Model": ".runtime.model",
+    "compile": ".build",
+    "load": ".runtime.model",
+    "quantize": ".quantization",
+    "target": ".deploy.profile",
+}
+_MODULES = ("gradient", "ops", "relax", "relay")
 __all__ = [
     "Error",
     "FoldBatchNorm",
@@ -30,3 +47,15 @@ __all__ = [
     "relay",
     "target",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    if name in _HOMES:
+        return getattr(import_module(_HOMES[name], __name__), name)
+    if name in _MODULES:
+        return import_module(f".{name}", __name__)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-import tvm
 from tvm import relax, te
 
 from . import ops
@@ -16,8 +15,6 @@ from .kernels.te import calls, definitions
 from .relax.claim.symbolic import call_of, placeholder
 from .relax.lower.fallback import KERNEL
 from .relax.values import dtype, ints, is_static
-
-_OPERATOR = "relax.nn.instance_norm"
 
 
 def _emit(
@@ -54,7 +51,7 @@ def _emit_symbolic(
 
 
 @keeping_errors()
-def _gradient(
+def gradient(
     _: relax.Var, call: relax.Expr, dy: relax.Var, builder: relax.BlockBuilder
 ) -> list[relax.Expr]:
     (x, gamma, beta), a, op = call.args, call.attrs, relax.op
@@ -79,7 +76,3 @@ def _gradient(
         dgamma if a.scale else op.zeros_like(gamma),
         op.astype(dbeta, dtype(beta)) if a.center else op.zeros_like(beta),
     ]
-
-
-if tvm.ir.Op.get(_OPERATOR).get_attr("FPrimalGradient") is None:
-    relax.op.register_gradient(_OPERATOR, _gradient, level=1)  # A user's own comes first.

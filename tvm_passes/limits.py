@@ -14,6 +14,8 @@ ELEMENTS = (1 << 31) - 1
 """Of one tensor."""
 WINDOW = 1 << 24
 """Each size, stride, dilation and pad of a convolution or a pool."""
+SHAPES = 64
+"""Sets of input shapes in one model."""
 COMPUTED_BYTES = 4 << 30
 """Of all the constants that are worked out at compile time."""
 

@@ -7,9 +7,10 @@ from typing import TYPE_CHECKING, Any
 
 import tvm
 
-from ._tvm import HAS_RELAY, keeping_errors, register_function, wrong_version
+from ._tvm import keeping_errors, register_function
 from .fold.plan import Options
 from .fold.report import Report
+from .installed import HAS_RELAY, wrong_version
 
 if TYPE_CHECKING or not HAS_RELAY:
     from .relax.batch_norm import rewrite_batch_norms

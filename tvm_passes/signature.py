@@ -11,13 +11,15 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-import tvm
 
 from . import limits
 from .errors import Error
 
 _CUDA = 2
 """DLPack's number for such a device."""
+_NOT_SHAPES = "input_shapes must map the name of each input to its shape, or be a list of such maps"
+
+InputShapes = Mapping[str, Sequence[int]] | Sequence[Mapping[str, Sequence[int]]]
 
 
 @dataclass(frozen=True)
@@ -79,13 +81,26 @@ class Signature:
 
     def with_shapes(self, shapes: Mapping[str, Sequence[int]]) -> Signature:
         if not isinstance(shapes, Mapping):
-            raise Error("input_shapes must map the name of each input to its shape")
+            raise Error(_NOT_SHAPES)
         self.check_names(shapes)
         inputs = (
             port.fixed(_sizes(port, shapes[port.name])) if port.name in shapes else port
             for port in self.inputs
         )
         return replace(self, inputs=tuple(inputs))
+
+    def with_each(self, shapes: InputShapes | None) -> list[Signature]:
+        """One for each distinct set of shapes, in their order. Several must all be fixed."""
+        if shapes is None or isinstance(shapes, Mapping):
+            return [self.with_shapes(shapes or {})]
+        if not isinstance(shapes, list | tuple) or not shapes:
+            raise Error(_NOT_SHAPES)
+        if len(shapes) > limits.SHAPES:
+            raise Error(f"{len(shapes)} sets of shapes are over the limit of {limits.SHAPES}")
+        signatures = list(dict.fromkeys(map(self.with_shapes, shapes)))
+        for signature in signatures if len(signatures) > 1 else ():
+            signature.require_fixed()
+        return signatures
 
     def require_numbers(self) -> None:
         for port in self.inputs:
@@ -147,6 +162,8 @@ def _array(port: Input, given: Mapping[str, Any]) -> Any:
     try:
         shares = hasattr(value, "__dlpack__") and not isinstance(value, np.ndarray)
         if on_gpu := shares and value.__dlpack_device__()[0] == _CUDA:
+            import tvm
+
             # The producer makes the default stream, which the kernels run on, wait for its own.
             array = tvm.runtime.from_dlpack(value.__dlpack__(stream=1))
         else:

@@ -109,11 +109,6 @@ def test_relinked(capfd):
     np.testing.assert_array_equal(run_main(relax.VMExecutable(again), X), X * X)
 
 
-def test_register_pipeline():
-    private.register_pipeline("tvm_passes", None)
-    assert relax.get_pipeline("tvm_passes").info.name == "tvm_passes"
-
-
 def test_sequence():
     x, builder = relax.Var("x", relax.TensorType([6], "float32")), relax.BlockBuilder()
     body = private.sequence(builder, lambda: relax.op.exp(builder.emit(relax.op.negative(x))))

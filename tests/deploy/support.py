@@ -6,10 +6,11 @@ import types
 import tvm_passes
 from tests import reference
 from tests.support import assert_close, inputs_for
-from tvm_passes.build import Request, read_program
 from tvm_passes.compare.net import Net
 from tvm_passes.deploy import cpu, device, toolchain
 from tvm_passes.fold.plan import Options
+from tvm_passes.program import read_program
+from tvm_passes.request import Request
 
 ELF_MACHINES = {"x86_64": 62, "aarch64": 183, "arm": 40, "riscv64": 243}
 
@@ -36,7 +37,7 @@ def bundle_of(
     model, target="host", name="model", threads=None, capacity=None, max_ram=None, precision=None
 ):
     program, target = read_program(model), tvm_passes.target(target)
-    request = Request(program, program.signature, target, Options(), precision=precision)
+    request = Request(program, [program.signature], target, Options(), precision=precision)
     return request.bundle(name, threads, capacity, max_ram)[0]
 
 

@@ -11,9 +11,9 @@ from tests.deploy.support import bundle_of, run
 from tests.quantized.support import Bytes, QuantizedNet, calls, conv_of
 from tests.reference import windows
 from tests.support import TARGET, const, function_of, layers
-from tvm_passes.build import read_program
 from tvm_passes.fold.plan import Options
 from tvm_passes.kernels.cpu.machine import Machine
+from tvm_passes.program import read_program
 from tvm_passes.relax.pipeline import Pipeline
 
 PADS = {"pads": [1] * 4}

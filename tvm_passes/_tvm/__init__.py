@@ -7,14 +7,10 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from importlib.util import find_spec
-from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias
-
-import tvm
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from ..errors import Error
-
-HAS_RELAY = find_spec("tvm.relay") is not None
+from ..installed import HAS_RELAY
 
 if TYPE_CHECKING or not HAS_RELAY:
     from . import v0_27 as version
@@ -35,28 +31,6 @@ sealed, opaque, is_valid_cpu = version.sealed, version.opaque, version.is_valid_
 def register_function(name: str, function: Callable[..., Any]) -> None:
     """In TVM's global registry. TVM would take a class for a type to register."""
     version.register_function(name, lambda *args: function(*args), override=True)
-
-
-def wrong_version(name: str) -> Error:
-    """For a feature that needs the other version of TVM."""
-    if HAS_RELAY:
-        return Error(
-            f"{name} needs the Relax of TVM 0.27, and TVM {tvm.__version__} is installed: use "
-            "tvm_passes.relay with this one, or `pip install apache-tvm` in another environment"
-        )
-    return Error(
-        f"{name} needs Relay, which TVM {tvm.__version__} does not have: use tvm_passes.relax with "
-        "this one, or install tvm-passes with `pip install --no-deps` beside a TVM 0.19"
-    )
-
-
-def unavailable(name: str) -> Any:
-    """Stands in for a function or a class that needs the other version of TVM."""
-
-    def refuse(*args: Any, **kwargs: Any) -> NoReturn:
-        raise wrong_version(name)
-
-    return refuse
 
 
 @version.register_error

@@ -70,12 +70,6 @@ def relinked(
     return relax._ffi_api.VMLink(bytecode, target, kernels, [], {})
 
 
-def register_pipeline(name: str, factory: Callable[[], tvm.transform.Pass]) -> None:
-    """TVM's own raises if the name is taken, as it is when a module is loaded again."""
-    if name not in relax.pipeline.PIPELINE_MAP:
-        relax.register_pipeline(name)(factory)
-
-
 def sequence(builder: relax.BlockBuilder, emit: Callable[[], relax.Expr]) -> relax.SeqExpr:
     """What `emit` adds to `builder`, and the value that it returns, as a branch or a body."""
     builder._begin_binding_block()

@@ -6,8 +6,8 @@ import signal
 import sys
 from typing import TYPE_CHECKING, NoReturn
 
-from .._tvm import HAS_RELAY, wrong_version
 from ..errors import Error
+from ..installed import HAS_RELAY, wrong_version
 from ..interrupts import interruptible
 
 if TYPE_CHECKING or not HAS_RELAY:

@@ -7,13 +7,13 @@ from typing import Annotated
 
 import typer
 
-from ..build import Request
 from ..deploy import bundle, library, profile, toolchain
 from ..deploy.bundle.names import identifier
 from ..dump import dumping
 from ..errors import Error
 from ..files import is_stream
 from ..fold.plan import Options
+from ..request import Request
 from . import options, output
 from .model_file import ModelFile
 from .output import size
@@ -84,7 +84,7 @@ def compile(
     signature.require_fixed()
     with dumping(dump) as files, output.working("Compiling", "Compiled"):
         folding = Options(zero_variance=zero_variance)
-        request = Request(program, signature, resolved, folding, files, precision)
+        request = Request(program, [signature], resolved, folding, files, precision)
         built, report = request.bundle(name, threads, capacity, budget)
     with output.working(f"Linking with {compiler.name}", "Linked"):
         written = built.write(path, compiler)

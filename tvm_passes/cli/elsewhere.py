@@ -11,10 +11,10 @@ import numpy as np
 import typer
 from tvm.target import Target
 
-from ..build import Request
 from ..deploy import bundle, cpu, device, toolchain
 from ..deploy.bundle.written import Written
 from ..fold.plan import Options
+from ..request import Request
 from ..signature import Input, Signature
 from . import options, output
 from .model_file import ModelFile
@@ -66,7 +66,7 @@ def trial(
     signature = program.signature.with_shapes({name: x.shape for name, x in inputs.items()})
     with output.working("Compiling", "Compiled"):
         settings = Options(zero_variance=zero_variance)
-        request = Request(program, signature, target, settings, precision=precision)
+        request = Request(program, [signature], target, settings, precision=precision)
         built, _ = request.bundle("model", threads)
     # How long an emulator takes says nothing of the board, so it is not shown.
     output.note(f"Running {place.where}")

@@ -9,12 +9,12 @@ from typing import Any
 import onnx_ir as ir
 from onnx_ir.passes.common import NameFixPass
 
-from ..build import Program, as_onnx, is_from_torch, torch_program
 from ..compare import reference
 from ..errors import Error
 from ..files import temporary_folder
 from ..onnx.program import OnnxProgram
 from ..onnx.read import Source, external_files, read, signature_of
+from ..program import Program, as_onnx, is_from_torch, torch_program
 from ..runtime.threads import thread_count
 from ..signature import Signature
 from .output import working

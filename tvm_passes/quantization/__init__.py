@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
-from ..build import as_onnx
 from ..interrupts import interruptible
+from ..program import as_onnx
 
 if TYPE_CHECKING:
     from .pipeline import Result

@@ -2,11 +2,11 @@
 
 from typing import TYPE_CHECKING
 
-from .. import _tvm
+from .. import installed
 
-if TYPE_CHECKING or not _tvm.HAS_RELAY:
+if TYPE_CHECKING or not installed.HAS_RELAY:
     from .pipeline import pipeline
 else:
-    pipeline = _tvm.unavailable("tvm_passes.relax.pipeline")
+    pipeline = installed.unavailable("tvm_passes.relax.pipeline")
 
 __all__ = ["pipeline"]

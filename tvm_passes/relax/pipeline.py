@@ -12,7 +12,7 @@ from tvm.target import Target
 
 from .._tvm import keeping_errors
 from .._tvm.nodes import Call, contains, operator
-from .._tvm.relax import PHASES, register_pipeline
+from .._tvm.relax import PHASES
 from ..errors import Error
 from ..fold.plan import Options
 from ..fold.report import Report, joined
@@ -20,6 +20,7 @@ from ..kernels import backends
 from ..kernels.backends import Backend, checked_precision
 from ..kernels.cpu.machine import Machine
 from ..kernels.kernel import KernelCall
+from ..registration import PIPELINE
 from .batch_norm import rewrite_batch_norms
 from .canonical.channels_first import channels_first
 from .canonical.float16 import widen_float16
@@ -38,7 +39,6 @@ from .lower.wide_sums import widen_sums
 from .op_names import AVERAGE_POOLS, CONVS, MAX_POOLS, TRANSPOSED_CONVS
 from .values import static_shape
 
-NAME = "tvm_passes"
 Phases = dict[str, list[tvm.transform.Pass]]
 
 
@@ -96,7 +96,7 @@ def _for_virtual_machine(target: Target, has_branches: bool) -> list[tvm.transfo
     ]
 
 
-@tvm.transform.module_pass(opt_level=0, name=NAME)
+@tvm.transform.module_pass(opt_level=0, name=PIPELINE)
 class Pipeline:
     def __init__(
         self,
@@ -168,6 +168,3 @@ def pipeline(zero_variance: str = "keep", precision: str | None = None) -> tvm.t
     """A pass for `tvm.compile(..., relax_pipeline=...)`. Its `.report` describes its last run."""
     backend_for = partial(Backend.of, precision=checked_precision(precision))
     return Pipeline(Options(zero_variance=zero_variance), backend_for=backend_for)
-
-
-register_pipeline(NAME, pipeline)

@@ -2,14 +2,14 @@
 
 from typing import TYPE_CHECKING
 
-from .. import _tvm
+from .. import installed
 
-if TYPE_CHECKING or _tvm.HAS_RELAY:
+if TYPE_CHECKING or installed.HAS_RELAY:
     from .composites import patterns
     from .context import Instrument, PassContext
 else:
-    Instrument = _tvm.unavailable("tvm_passes.relay.Instrument")
-    PassContext = _tvm.unavailable("tvm_passes.relay.PassContext")
-    patterns = _tvm.unavailable("tvm_passes.relay.patterns")
+    Instrument = installed.unavailable("tvm_passes.relay.Instrument")
+    PassContext = installed.unavailable("tvm_passes.relay.PassContext")
+    patterns = installed.unavailable("tvm_passes.relay.patterns")
 
 __all__ = ["Instrument", "PassContext", "patterns"]

@@ -11,14 +11,15 @@ import tvm_passes
 from tests.deploy.support import run
 from tests.reference import windows
 from tests.support import const, function_of
-from tvm_passes.build import Request, read_program
 from tvm_passes.deploy import cpu, profile
 from tvm_passes.fold.plan import Options
 from tvm_passes.kernels.backends import Backend
 from tvm_passes.kernels.cpu import instructions
 from tvm_passes.kernels.cpu.machine import Machine
 from tvm_passes.kernels.specs import Array, Conv, Dense, Formula, NumberTypes, Source, Window
+from tvm_passes.program import read_program
 from tvm_passes.relax.lower.target_workarounds import work_around_faults
+from tvm_passes.request import Request
 
 X86, ARM, RISCV = "x86_64-linux-gnu", "aarch64-linux-gnu", "riscv64-linux-gnu"
 CASES = [
@@ -111,7 +112,7 @@ def test_the_instruction_is_emitted_and_is_exact_where_it_can_run(case, tmp_path
         # qemu has no AVX-512, and not these RISC-V CPUs' other extensions.
         if case[3] == ARM or cpu.runs_here(target):
             program = read_program(module_of(kernel, x, w))
-            bundle, _ = Request(program, program.signature, target, Options()).bundle("model", 2)
+            bundle, _ = Request(program, [program.signature], target, Options()).bundle("model", 2)
             assert_exact(run(bundle, {"x": x}, path)[0], kernel, want)
 
 

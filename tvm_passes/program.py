@@ -1,0 +1,73 @@
+"""The formats that `compile` reads."""
+
+from __future__ import annotations
+
+import os
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any, Protocol
+
+import tvm
+
+from .errors import Error
+from .fold.plan import Options
+from .fold.report import Report
+from .relax.program import RelaxProgram
+from .signature import Signature
+
+
+class Program(Protocol):
+    """A model in one of the formats that `compile` reads."""
+
+    signature: Signature
+
+    def report(self, signature: Signature, options: Options) -> Report:
+        """What `folded` would report. Dimensions may be open."""
+
+    def folded(self, signature: Signature, options: Options) -> tuple[tvm.IRModule, Report]:
+        """The model for the fixed shapes of `signature`, with its BatchNorms folded."""
+
+
+def read_program(source: Any) -> Program:
+    if isinstance(source, tvm.IRModule):
+        return RelaxProgram(source)
+    from .onnx.program import OnnxProgram
+
+    return OnnxProgram(as_onnx(source), has_exact_outputs=is_from_torch(source))
+
+
+def is_from_torch(source: Any) -> bool:
+    if isinstance(source, str | os.PathLike):
+        return Path(source).suffix.lower() == ".pt2"
+    # Whoever has such a program has imported torch already.
+    export = sys.modules.get("torch.export")
+    return export is not None and isinstance(source, export.ExportedProgram)
+
+
+def torch_program(source: Any) -> Any:
+    """`source`, which is from torch, loaded if it is a path."""
+    if not isinstance(source, str | os.PathLike):
+        return source
+    if not find_spec("torch"):
+        raise Error(f"reading {source} needs PyTorch: `pip install torch` (the extra `torch`)")
+    from .torch import load
+
+    return load(Path(source).expanduser())
+
+
+def as_onnx(source: Any) -> Any:
+    """An ONNX model, or the path of one."""
+    if is_from_torch(source):
+        program = torch_program(source)
+        from .torch import to_onnx
+
+        return to_onnx(program)
+    import onnx
+
+    if not isinstance(source, str | os.PathLike | onnx.ModelProto):
+        raise Error(
+            "the model must be the path of an ONNX or a .pt2 file, an onnx.ModelProto, a "
+            f"torch.export.ExportedProgram or a Relax IRModule, not {type(source).__name__}"
+        )
+    return source
