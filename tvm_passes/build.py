@@ -1,37 +1,49 @@
-"""`compile`: from a user's model to something that runs."""
+"""`compile`: from a user's model to something that runs, by way of the cache if it can.
+
+TVM and onnx are imported only when the cache has no answer.
+"""
 
 from __future__ import annotations
 
 import os
-import threading
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import nullcontext
-from functools import cache, lru_cache, partial
-from typing import Any
+import sys
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext, suppress
+from dataclasses import asdict, replace
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any, BinaryIO
 
-from tvm.ir.transform import PassContext
-from tvm.target import Target
-
-from ._tvm.runtime import release_idle_memory
-from .deploy import cpu, profile
-from .dump import Dump
-from .fold.plan import Options
+from .deploy.manifest import signature_from_dict
+from .deploy.weights import SharedWeights
+from .errors import Error, reported_as, short_of_memory
+from .fold.report import Report, report_from_dict
 from .interrupts import interruptible
-from .kernels.backends import checked_precision
-from .program import Program, read_program
-from .request import Request
-from .runtime.model import Build, Model, of_build
+from .runtime import fingerprint, loader
+from .runtime.builds import Build, check_runs_here
+from .runtime.cache import Cache
+from .runtime.forks import unforked
+from .runtime.memory import Workspaces, give_back
+from .runtime.model import Model
+from .runtime.shapes import Listed, OnDemand
 from .runtime.threads import check_threads
-from .signature import Signature
+from .signature import InputShapes, Signature
+from .source import Source
 
-_SHAPES_KEPT = 8
+if TYPE_CHECKING:
+    from tvm.target import Target
+
+    from .deploy.executable import Executable
+    from .dump import Dump
+    from .kernels.kernel import KernelCall
+    from .program import Program
+    from .request import Request
 
 
 @interruptible()
 def compile(
     model: Any,
     target: str | os.PathLike[str] | Target = "host",
-    input_shapes: Mapping[str, Sequence[int]] | None = None,
+    input_shapes: InputShapes | None = None,
     threads: int | None = None,
     zero_variance: str = "keep",
     precision: str | None = None,
@@ -39,55 +51,176 @@ def compile(
     """Compile an ONNX or a .pt2 file, an `onnx.ModelProto`, a `torch.export` program or Relax.
 
     `target` is a profile's name, a profile's path or a TVM target. `input_shapes` fixes open
-    dimensions by input name; if some stay open, `run` builds for each new shape on first use.
+    dimensions by input name, and a list of such dicts puts several shapes in one model. If some
+    stay open, `run` builds what a new shape needs on first use.
     `threads` defaults to every core that the process may use. `zero_variance="repair"` gives a
     BatchNorm's dead channels the mean variance of the others, which can change results.
     `precision="float16"` stores the weights in float16, and multiplies in it where that is faster.
     """
-    precision, program = checked_precision(precision), read_program(model)
-    return compile_program(program, target, input_shapes, threads, zero_variance, precision)
+    with unforked(), short_of_memory("cannot compile the model"):
+        settings = target, threads, zero_variance, precision
+        code, workspaces = Compiler(Source(model), *settings).code(input_shapes)
+        if code.latest and code.latest.is_new:
+            give_back(code.latest.is_large)
+        return Model(code, threads, workspaces)
 
 
 def compile_program(
     program: Program,
     target: str | os.PathLike[str] | Target,
-    input_shapes: Mapping[str, Sequence[int]] | None,
+    input_shapes: InputShapes | None,
     threads: int | None,
     zero_variance: str,
     precision: str | None,
     dump: Dump | None = None,
 ) -> Model:
-    check_threads(threads)
-    options = Options(zero_variance=zero_variance)
-    resolved = profile.resolve(target)
-    signature = program.signature.with_shapes({} if input_shapes is None else input_shapes)
-    if not cpu.runs_here(resolved):
-        signature.require_fixed()
-    request = partial(Request, program, target=resolved, options=options, precision=precision)
-    if signature.is_fixed:
-        return of_build(request([signature], dump=dump).library(), threads)
-    report = cache(lambda: program.report(signature, options))
-    context = PassContext.current()
+    """A model that has been read already, and so does not use the cache."""
+    compiler = Compiler(Source(None, program), target, threads, zero_variance, precision, dump)
+    code, workspaces = compiler.code(input_shapes)
+    return Model(code, threads, workspaces)
+
+
+def _callers_context() -> Any:
+    """The `PassContext` that the caller is in, unless it is TVM's default."""
+    if not (tvm := sys.modules.get("tvm")):
+        return None
+    now, default = tvm.transform.PassContext.current(), tvm.transform.PassContext()
+    settings = now.instruments, now.config, now.required_pass, now.disabled_pass
+    return now if any(map(len, settings)) or now.opt_level != default.opt_level else None
+
+
+def _in_memory(executable: Executable) -> Build:
+    from .deploy.library import link
+
+    manifest, weights = executable.manifest, executable.weights
+    return Build(manifest, weights, executable.module, partial(link, executable), executable)
+
+
+class Compiler:
+    """Makes one model's builds. They share their weights, and kernels that are equal."""
+
+    def __init__(
+        self,
+        source: Source,
+        target: Any,
+        threads: int | None,
+        zero_variance: str,
+        precision: str | None,
+        dump: Dump | None = None,
+    ) -> None:
+        check_threads(threads)
+        if not fingerprint.is_shipped_profile(target):
+            from .deploy.profile import resolve
+
+            target = resolve(target)
+        self._source, self._target, self._dump = source, target, dump
+        self._threads, self._settings = threads and int(threads), (zero_variance, precision)
+        self._context, self._weights = _callers_context(), SharedWeights()
+        self._layouts: dict[str, Sequence[str]] = {}
+        # Whoever has instruments wants to see the passes run.
+        self._cache = None if self._context or dump else Cache.of_user()
+        if self._cache and (digest := source.digest()):
+            self._key = fingerprint.key(digest, str(target), self._threads, self._settings)
+        else:
+            self._cache = None
+        facts = self._noted(self._facts, "facts")
+        self.signature = signature_from_dict(facts["signature"])
+        self._runs_here, self._is_for_gpu = facts["runs_here"], facts["is_for_gpu"]
+
+    def code(self, input_shapes: InputShapes | None) -> tuple[Listed | OnDemand, Workspaces]:
+        first, *_ = signatures = self.signature.with_each(input_shapes)
+        workspaces = Workspaces()
+        if first.is_fixed:
+            return Listed(replace(self.build(signatures), parts=())), workspaces
+        if not self._runs_here and not first.with_rows(1).is_fixed:
+            first.require_fixed()
+        self._source.detach()
+        return OnDemand(first, self, workspaces.clear), workspaces
+
+    @cached_property
+    def _request(self) -> Request:
+        from .deploy.profile import resolve
+        from .fold.plan import Options
+        from .kernels.backends import checked_precision
+        from .request import Request
+
+        options, precision = (
+            Options(zero_variance=self._settings[0]),
+            checked_precision(self._settings[1]),
+        )
+        program, target = self._source.program(), resolve(self._target)
+        return Request(program, (), target, options, self._dump, precision)
+
+    def _facts(self) -> dict[str, Any]:
+        from .deploy import cpu, gpu
+
+        request = self._request
+        return {
+            "signature": asdict(request.program.signature),
+            "runs_here": cpu.runs_here(request.target),
+            "is_for_gpu": bool(gpu.architecture(request.target)),
+        }
+
+    def _key_of(self, *facts: object) -> str:
+        return fingerprint.digest(self._key, facts)
+
+    def _noted(self, find_out: Callable[[], Any], *about: object) -> Any:
+        return self._cache.noted(self._key_of(*about), find_out) if self._cache else find_out()
+
+    def report(self, signature: Signature) -> Report:
+        def find_out() -> Any:
+            return self._request.program.report(signature, self._request.options).to_dict()
+
+        return report_from_dict(self._noted(find_out, "report", signature))
+
+    def why_rows_mix(self, signature: Signature, batched: Sequence[str]) -> str | None:
+        def find_out() -> str | None:
+            return self._request.program.why_rows_mix(signature, batched)
+
+        if self._is_for_gpu:
+            return "a GPU needs the whole batch at once"
+        return self._noted(find_out, "rows", signature)
 
     @interruptible()
-    def build_later(fixed: Signature) -> Build:
+    def build(self, signatures: Sequence[Signature], open_batch: Sequence[str] = ()) -> Build:
+        cache = self._cache if self._runs_here else None
+        # One that follows the layouts of earlier shapes is not what these would get by themselves.
+        follows = bool(self._layouts) and not open_batch
+        key = self._key_of("build", signatures, open_batch, follows) if cache else ""
+        if build := cache and self._from(cache.find(key)):
+            build = replace(build, weights=self._weights.share(build.weights))
+        else:
+            executable, calls = self._compiled(signatures, open_batch)
+            stored = cache and self._stored(cache, key, executable)
+            weights = self._weights.share((stored or executable).weights)
+            build = stored or _in_memory(replace(executable, weights=weights))
+            build = replace(
+                build, weights=weights, calls=calls, is_new=True, parts=executable.parts
+            )
+        self._layouts |= build.manifest.layouts
+        return build
+
+    def _compiled(
+        self, signatures: Sequence[Signature], open_batch: Sequence[str]
+    ) -> tuple[Executable, Sequence[KernelCall]]:
+        from tvm.ir.transform import PassContext
+
+        context = self._context or PassContext()
         with nullcontext() if context.same_as(PassContext.current()) else context:
-            return request([fixed]).library()
+            request = replace(self._request, signatures=signatures)
+            return request.library(self._threads, open_batch, self._layouts)
 
-    return Model(signature, _keeping(build_later), report, threads)
+    def _stored(self, cache: Cache, key: str, executable: Executable) -> Build | None:
+        """The same build, as a later process will get it."""
+        from .deploy.library import link
 
+        with suppress(Error), reported_as("cannot cache the build"):
+            check_runs_here(executable.manifest)
+            return self._from(cache.store(key, lambda path: link(executable, path, path.parent)))
+        return None
 
-def _keeping(build_for: Callable[[Signature], Build]) -> Callable[[Signature], Build]:
-    """Keep the latest builds. Threads that ask for the same new shape share one."""
-    lock = threading.Lock()
-
-    @lru_cache(_SHAPES_KEPT)
-    def kept(signature: Signature) -> Build:
-        release_idle_memory()
-        return build_for(signature)
-
-    def locked(signature: Signature) -> Build:
-        with lock:
-            return kept(signature)
-
-    return locked
+    def _from(self, file: BinaryIO | None) -> Build | None:
+        if file:
+            with file, suppress(Error), reported_as("cannot load a cached build"):
+                return loader.read(file, "a build in the cache")
+        return None

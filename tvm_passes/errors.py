@@ -18,10 +18,22 @@ def reported_as(what: str) -> Iterator[None]:
         yield
     except Error:
         raise
+    except MemoryError as error:
+        raise Error(f"{what}: out of memory") from error
     except Exception as error:
         detail = error.strerror if isinstance(error, OSError) and error.strerror else str(error)
         detail = textwrap.shorten(detail, 400, placeholder=" ...") or type(error).__name__
         raise Error(f"{what}: {detail}") from error
+
+
+@contextmanager
+def short_of_memory(what: str) -> Iterator[None]:
+    """Around work whose other failures are reported where they arise."""
+    try:
+        yield
+    except MemoryError:
+        with reported_as(what):
+            raise
 
 
 def root_cause(error: BaseException) -> BaseException:

@@ -48,8 +48,8 @@ def check_writable(path: Path, inputs: Iterable[Path] = ()) -> None:
 
 
 @contextmanager
-def temporary_folder() -> Iterator[Path]:
-    with temporary_files(), tempfile.TemporaryDirectory(prefix="tvm-passes-") as folder:
+def temporary_folder(parent: Path | None = None) -> Iterator[Path]:
+    with temporary_files(), tempfile.TemporaryDirectory("", "tvm-passes-", parent) as folder:
         yield Path(folder)
 
 

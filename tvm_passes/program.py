@@ -29,12 +29,13 @@ class Program(Protocol):
         """The model for the fixed shapes of `signature`, with its BatchNorms folded."""
 
 
-def read_program(source: Any) -> Program:
+def read_program(source: Any, content: bytes | None = None) -> Program:
+    """`content` is what the ONNX file `source` held, if it has been read already."""
     if isinstance(source, tvm.IRModule):
         return RelaxProgram(source)
     from .onnx.program import OnnxProgram
 
-    return OnnxProgram(as_onnx(source), has_exact_outputs=is_from_torch(source))
+    return OnnxProgram(as_onnx(source), is_from_torch(source), content)
 
 
 def is_from_torch(source: Any) -> bool:

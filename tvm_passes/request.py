@@ -2,33 +2,56 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import tvm
 from tvm.ir.transform import PassContext
 from tvm.target import Target
 
-from ._tvm.relax import fresh_outputs
 from .deploy import cpu, gpu
 from .deploy.bundle import Bundle, budget
 from .deploy.bundle.memory import Memory
 from .deploy.bundle.steps import Steps
-from .deploy.library import Manifest, Unlinked, with_manifest
+from .deploy.executable import Executable, Functions, entry_of
+from .deploy.machine_code import MachineCode
+from .deploy.manifest import Entry, Manifest
+from .deploy.weights import Weight
 from .dump import Dump
 from .errors import reported_as
 from .fold.plan import Options
 from .fold.report import Report, joined
-from .kernels.backends import Backend
-from .kernels.cpu.machine import Machine
+from .kernels.backends import Backend, Layouts
+from .kernels.cpu.machine import Machine, is_measured
+from .kernels.kernel import KernelCall
 from .program import Program
 from .relax.graph import with_defaults
 from .relax.pipeline import Pipeline
-from .runtime.model import Build
+from .runtime import batches
+from .runtime.cgroups import cpu_quota
+from .runtime.threads import MOST_THREADS
 from .signature import Signature
+
+
+def lead_first(signatures: Sequence[Signature]) -> list[int]:
+    """The order in which to lower them. The others follow the layouts of the one of median size."""
+    numbers = range(len(signatures))
+    by_size = sorted(numbers, key=lambda i: sum(map(math.prod, signatures[i].shapes)))
+    return sorted(numbers, key=by_size[len(by_size) // 2].__ne__)
+
+
+def _batch_costs(calls: Sequence[KernelCall], backend: Backend) -> tuple[float, ...]:
+    if not isinstance(machine := backend.device, Machine):
+        return ()
+    # A core does two multiply-adds of a vector in a cycle.
+    speed = 4 * machine.lanes("float32") * machine.cores
+    return batches.estimated_costs(
+        (call.operations / speed, call.weight_bytes / machine.memory_bytes_per_cycle)
+        for call in calls
+    )
 
 
 @dataclass(frozen=True)
@@ -41,24 +64,58 @@ class Request:
     options: Options
     dump: Dump | None = None
     precision: str | None = None
+    code: MachineCode = field(default_factory=MachineCode)
+    """Requests that differ only in their shapes share it."""
 
-    def library(self) -> Build:
-        """For TVM's virtual machine."""
-        target, signature = self.target, self.signatures[0]
-        module, report = self.program.folded(signature, self.options)
-        with self._compiling():
-            module, passes = self._lowered(module, Backend.of(target, self.precision), False)
+    def library(
+        self, threads: int | None, open_batch: Sequence[str], layouts: Layouts
+    ) -> tuple[Executable, list[KernelCall]]:
+        """For TVM's virtual machine, with the calls of the first shape. `layouts` are those in
+        which earlier builds have the weights."""
+        target, signatures = self.target, self.signatures
+        are_listed = len(signatures) > 1 and not open_batch
+        backend = self._backend(threads).following(layouts, are_listed)
+        lowered: dict[int, tuple[tvm.IRModule, Report, list[KernelCall]]] = {}
+        for number in lead_first(signatures) if are_listed else range(len(signatures)):
+            module, report = self.program.folded(signatures[number], self.options)
+            with self._compiling():
+                module, passes = self._lowered(module, backend, False)
             report = joined(report, Report(warnings=passes.shape_warnings))
-            if arch := gpu.architecture(target):
-                gpu.prefer_nvcc()
-            fresh = fresh_outputs(module["main"], len(signature.outputs))
-            machine = cpu.architecture(target), tuple(cpu.features(target)), arch
-            manifest = Manifest(signature, report, *machine, fresh, self.precision)
-            module = with_manifest(module, manifest)
-            built = tvm.compile(module, target, relax_pipeline=None)
+            lowered[number], backend = (module, report, passes.calls), backend.after(passes.calls)
+        modules, (report, *_), (calls, *_) = zip(*map(lowered.get, sorted(lowered)), strict=True)
+        if arch := gpu.architecture(target):
+            gpu.prefer_nvcc()
+        with self._compiling():
             if self.dump:
-                self.dump.kernels(module, passes.calls, target, False)
-        return Build(manifest, built.mod, partial(Unlinked, module, built, target), passes.calls)
+                self.dump.kernels(modules[0], calls, target, False)
+            parts, names = self.code.compile(modules, target)
+            entries: list[Entry] = []
+            functions: Functions = {}
+            weights: dict[str, Weight] = {}
+            for number, shape in enumerate(zip(modules, signatures, names, strict=True)):
+                suffix = f"_{number}" if len(signatures) > 1 else ""
+                entry, own, packed = entry_of(*shape, suffix, target)
+                entries.append(entry)
+                functions, weights = functions | own, packed | weights
+        machine = cpu.architecture(target), tuple(cpu.features(target)), arch
+        batch = tuple(open_batch), _batch_costs(calls, backend)
+        manifest = Manifest(
+            tuple(entries), report, *machine, self.precision, *batch, backend.layouts
+        )
+        symbols = {var.name_hint: new.name_hint for var, new in names[0].items()}
+        calls = [replace(call, function=symbols.get(call.function, "")) for call in calls]
+        return Executable(manifest, functions, parts, weights, target, modules[0].attrs), calls
+
+    def _backend(self, threads: int | None) -> Backend:
+        """With tiles for the threads that were asked for, or that this machine can give."""
+        backend = Backend.of(self.target, self.precision)
+        if not isinstance(machine := backend.device, Machine):
+            return backend
+        if is_measured(self.target):
+            cores = int(min(machine.cores, cpu_quota(), threads or machine.cores))
+        else:
+            cores = min(threads or machine.cores, MOST_THREADS)
+        return replace(backend, device=replace(machine, cores=cores))
 
     def bundle(
         self,

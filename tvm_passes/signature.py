@@ -7,7 +7,8 @@ import shlex
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property
+from importlib import import_module
 from typing import Any
 
 import numpy as np
@@ -73,6 +74,45 @@ class Signature:
     def is_fixed(self) -> bool:
         return all(port.is_fixed for port in self.inputs)
 
+    @property
+    def shapes(self) -> tuple[tuple[int, ...], ...]:
+        """Of a signature that is fixed."""
+        return tuple(port.guess() for port in self.inputs)
+
+    @property
+    def shown_shapes(self) -> str:
+        return " and ".join(f"{port.name!r} {port.shown_shape}" for port in self.inputs)
+
+    @property
+    def batched(self) -> tuple[str, ...]:
+        """The inputs whose first axis is open."""
+        return tuple(port.name for port in self.inputs if port.shape and port.shape[0] is None)
+
+    @staticmethod
+    def covering(signatures: Sequence[Signature]) -> Signature:
+        """One whose dimensions are open wherever these differ."""
+
+        def merged(first: Input, *rest: Input) -> Input:
+            shapes = {port.guess() for port in (first, *rest)}
+            if len(set(map(len, shapes))) > 1:
+                return replace(first, shape=None)
+            axes = map(set, zip(*shapes, strict=True))
+            return replace(first, shape=tuple(min(n) if len(n) == 1 else None for n in axes))
+
+        inputs = map(merged, *(each.inputs for each in signatures))
+        return replace(signatures[0], inputs=tuple(inputs))
+
+    def with_all(self, shapes: Sequence[Sequence[int]]) -> Signature:
+        return self.with_shapes({p.name: n for p, n in zip(self.inputs, shapes, strict=True)})
+
+    def with_rows(self, rows: int) -> Signature:
+        """With that size for the first axis of each input that is `batched`."""
+        inputs = (
+            replace(p, shape=(rows, *p.shape[1:])) if p.shape and p.shape[0] is None else p
+            for p in self.inputs
+        )
+        return replace(self, inputs=tuple(inputs))
+
     def check_names(self, names: Iterable[str]) -> None:
         known = [port.name for port in self.inputs]
         for name in names:
@@ -107,14 +147,14 @@ class Signature:
             if port.dtype == "object":
                 raise Error(f"input {port.name!r} is not a tensor of numbers")
 
-    def require_fixed(self) -> None:
+    def require_fixed(self, reason: str = "") -> None:
         if open_ports := [port for port in self.inputs if not port.is_fixed]:
             shapes = {port.name: port.guess() for port in open_ports}
             values = (f"{name}={','.join(map(str, shape))}" for name, shape in shapes.items())
             flags = (f"--input-shape {shlex.quote(value)}" for value in values)
             raise Error(
-                f"input {open_ports[0].name!r} has open dimensions; fix them, for example with "
-                f"input_shapes={shapes} or {' '.join(flags)}"
+                f"input {open_ports[0].name!r} has open dimensions{reason and f', and {reason}'}; "
+                f"fix them, for example with input_shapes={shapes} or {' '.join(flags)}"
             )
 
     def arrays(self, given: Mapping[str, Any]) -> list[Any]:
@@ -132,7 +172,15 @@ class Signature:
 
     @cached_property
     def _forms(self) -> list[object]:
-        return [(np.dtype(port.dtype), port.shape, True) for port in self.inputs]
+        return [(numpy_dtype(port.dtype), port.shape, True) for port in self.inputs]
+
+
+@cache
+def numpy_dtype(name: str) -> np.dtype:
+    """numpy knows such names as bfloat16 only once `ml_dtypes`, which TVM requires, is imported."""
+    if name not in np.sctypeDict:
+        import_module("ml_dtypes")
+    return np.dtype(name)
 
 
 def _form(x: Any) -> object:

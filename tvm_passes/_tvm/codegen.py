@@ -108,3 +108,15 @@ def host_features() -> dict[str, bool]:
     """
     features = tvm.get_global_func("tvm.codegen.llvm.GetHostCPUFeatures")()
     return {str(name): bool(int(present)) for name, present in features.items()}
+
+
+def from_llvm_ir(text: str) -> tvm.runtime.Module:
+    """For this machine. TVM wants the IR to name its target, as in a module of its own making."""
+    nothing = tir.PrimFunc([], tir.Evaluate(0)).with_attr("global_symbol", "nothing")
+    with tvm.transform.PassContext():
+        lines = tir.build(nothing, Target("llvm")).inspect_source("ll").splitlines()
+    with open(os.memfd_create("ir"), "w", encoding="ascii") as file:
+        print(*(line for line in lines if line.startswith("target ")), text, sep="\n", file=file)
+        file.flush()
+        load = tvm.get_global_func("ffi.Module.load_from_file.ll")
+        return load(f"/proc/self/fd/{file.fileno()}", "ll")

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import tvm
 from tvm import relax
@@ -10,7 +11,7 @@ from tvm.relax.backend.cpu_generic import pipeline as cpu_pipeline
 from tvm.relax.backend.cuda import pipeline as cuda_pipeline
 from tvm.target import Target
 
-from .nodes import operator
+from .nodes import map_nodes, operator
 
 PHASES = {"llvm": cpu_pipeline, "cuda": cuda_pipeline}
 """For each kind of target, a module with the phases of TVM's default pipeline."""
@@ -35,9 +36,10 @@ def is_builtin(name: str) -> bool:
     return name.startswith(("vm.builtin.", "runtime."))
 
 
-def fresh_outputs(main: relax.Function, count: int) -> tuple[int, ...]:
+def fresh_outputs(main: relax.Function, count: int) -> dict[int, relax.Var]:
     """Which of the `count` outputs of `main`, as lowered for the virtual machine, each call
-    allocates for that output alone. An input, a constant or a repeated output is not fresh."""
+    allocates for that output alone, with that storage. An input, a constant or a repeated output
+    is not fresh."""
     storages: dict[relax.Expr, list[relax.Var | None]] = {}
 
     def storages_of(value: relax.Expr) -> list[relax.Var | None]:
@@ -52,22 +54,49 @@ def fresh_outputs(main: relax.Function, count: int) -> tuple[int, ...]:
     for var, value in ((b.var, b.value) for block in main.body.blocks for b in block.bindings):
         storages[var] = [var] if operator(value) == "alloc_storage" else storages_of(value)
     outputs = storages_of(main.body.body)
-    fresh = (i for i, each in enumerate(outputs) if each is not None and outputs.count(each) == 1)
-    return tuple(fresh) if len(outputs) == count else ()
+    fresh = {i: x for i, x in enumerate(outputs) if x is not None and outputs.count(x) == 1}
+    return fresh if len(outputs) == count else {}
 
 
-def relinked(
-    module: tvm.IRModule, executable: tvm.runtime.Executable, target: Target
+def view_of(
+    tensor: relax.Expr, shape: relax.Expr, dtype: relax.Expr, offset: relax.Expr
+) -> relax.Expr:
+    """In a function that is lowered for the virtual machine. `offset` is in bytes."""
+    return relax.Call(
+        relax.ExternFunc("runtime.TVMTensorCreateView"), [tensor, shape, dtype, offset]
+    )
+
+
+def renamed(
+    function: Any, own: tvm.ir.GlobalVar, names: Mapping[tvm.ir.GlobalVar, tvm.ir.GlobalVar]
+) -> Any:
+    """The function that a module has as `own`, for one where functions have other `names`."""
+    function = map_nodes(function, tvm.ir.GlobalVar, lambda var: names.get(var, var))
+    has_symbol = function.attrs and "global_symbol" in function.attrs
+    return function.with_attr("global_symbol", names[own].name_hint) if has_symbol else function
+
+
+def external_modules(attrs: Any) -> tuple[list[tvm.runtime.Module], dict[str, Any]]:
+    """The code and the constants that other compilers have left in a module's attributes."""
+    attrs = dict(attrs) if attrs else {}
+    return list(attrs.get("external_mods", ())), dict(attrs.get("const_name_to_constant", {}))
+
+
+def with_bytecode(
+    functions: tvm.IRModule,
+    kernels: Sequence[tvm.runtime.Module],
+    constants: Mapping[str, Any],
+    target: Target,
 ) -> tvm.runtime.Module:
-    """The executable's kernels under new bytecode.
+    """An executable for the virtual machine, from lowered `functions` and compiled `kernels`.
 
     Running an executable marks each of its constants. Saved after that, it logs a line for each,
-    and so does every process that loads it.
+    and so does every process that loads it. So one is made for running, and another for saving.
     """
     bytecode = relax.ExecBuilder()
-    relax._ffi_api.VMCodeGen(bytecode, module)
-    (kernels,) = executable.mod.imports
-    return relax._ffi_api.VMLink(bytecode, target, kernels, [], {})
+    relax._ffi_api.VMCodeGen(bytecode, functions)
+    first, *rest = kernels or [None]
+    return relax._ffi_api.VMLink(bytecode, target, first, rest, constants)
 
 
 def sequence(builder: relax.BlockBuilder, emit: Callable[[], relax.Expr]) -> relax.SeqExpr:

@@ -1,23 +1,19 @@
-"""The functions of TVM's runtime that have no Python interface."""
+"""The functions of TVM's runtime that have no public interface in Python."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-
+import numpy as np
 import tvm
 
-_SHARE_THESE_CPUS = -3
-"""The only mode in which TVM pins no thread to one core and leaves the caller's affinity alone."""
-
-pool_size = tvm.get_global_func("runtime.NumThreads")
-"""Of the calling thread's pool, which this creates if there is none."""
+from ..sizes import size_in_bytes
 
 
-def resize_pool(count: int, cpus: Iterable[int]) -> None:
-    configure = tvm.get_global_func("runtime.config_threadpool")
-    configure(_SHARE_THESE_CPUS, count, [str(cpu) for cpu in sorted(cpus)])
+def load_library(path: str) -> tvm.runtime.Module:
+    """Unlike `load_module`, this needs no suffix, and lets the library be unloaded again."""
+    return tvm.get_global_func("ffi.Module.load_from_file.so")(path, "so")
 
 
-def release_idle_memory() -> None:
-    """TVM keeps each buffer that was freed for the next of the same size, which may never come."""
-    tvm.get_global_func("vm.builtin.memory_manager.clear")()
+def bytes_of(tensor: tvm.runtime.Tensor) -> np.ndarray:
+    """With no copy, and whatever its dtype."""
+    size = size_in_bytes(tensor.shape, tensor.dtype)
+    return np.from_dlpack(tensor._create_view((size,), "uint8"))

@@ -9,11 +9,13 @@ from dataclasses import dataclass
 from typing import Any
 
 import tvm
-from tvm import relax
+import tvm_ffi
 
 from .._tvm.relax import is_builtin
 from ..kernels.kernel import KernelCall
-from ..runtime.model import Build
+from ..runtime.memory import Workspace, Workspaces
+from ..runtime.model import Model
+from ..runtime.shapes import Listed
 from ..sizes import size_in_bytes
 from .peers import Inputs
 
@@ -34,10 +36,12 @@ class KernelTime:
     """Of its arguments, each counted once."""
 
 
-def kernel_times(built: Build, inputs: Inputs) -> list[KernelTime]:
-    """In the order of the calls. Each time is a median."""
-    device = built.manifest.device()
-    machine = relax.VirtualMachine(built.module, device)
+def kernel_times(model: Model, inputs: Inputs) -> list[KernelTime]:
+    """In the order of the calls. Each time is a median. The model has one shape, and was compiled
+    without the cache, which does not keep what each kernel is for."""
+    built = model._latest
+    assert built
+    device = tvm.cuda() if built.manifest.gpu else tvm.cpu()
     calls: list[tuple[str, int]] = []
     runs: list[list[float]] = []
 
@@ -51,12 +55,14 @@ def kernel_times(built: Build, inputs: Inputs) -> list[KernelTime]:
             device.sync()
         runs[-1].append(time.perf_counter())
 
-    machine.set_instrument(watch)
-    tensors = [tvm.runtime.tensor(x, device) for x in inputs.values()]
+    # In a model of its own, which is dropped with the instrument.
+    workspace = Workspace()
+    watched = Model(Listed(built), model._threads, Workspaces([workspace]))
+    built.runner().watch(workspace, tvm_ffi.convert(watch))
     end = time.perf_counter() + _SECONDS
     while len(runs) < _LEAST_RUNS or time.perf_counter() < end:
         runs.append([])
-        machine["main"](*tensors)
+        watched.run(inputs)
 
     found: dict[tuple[str, int], KernelTime] = {}
     seen = Counter[str]()

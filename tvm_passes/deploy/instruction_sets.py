@@ -32,6 +32,8 @@ def _flags(
 
 
 _HWCAP, _HWCAP2, _HWPROBE = "getauxval(AT_HWCAP)", "getauxval(AT_HWCAP2)", "hwprobe()"
+_GLIBC_LEAVES = {"1, 0": 0, "7, 0": 1, "0x80000001, 0": 2, "7, 1": 6}
+"""Their numbers in <sys/platform/x86.h>."""
 
 # The bits are those of the compilers' <cpuid.h>. Whatever uses the wider registers implies "avx" or
 # "avx512f", so only those two ask for the registers to be saved.
@@ -118,3 +120,21 @@ def _words(family: str) -> dict[str, int]:
         if libc.syscall(ctypes.c_long(258), pair, ctypes.c_long(1), zero, zero, zero) == 0:
             words[_HWPROBE] = pair[1]
     return words
+
+
+def usable_on_x86() -> set[str]:
+    """The instruction sets that glibc, from 2.33 on, shows this CPU to have. It may have more."""
+    if not (leaf := getattr(ctypes.CDLL(None), "__x86_get_cpuid_feature_leaf", None)):
+        return set()
+    # A leaf is what CPUID gave, and then the same less what the system has not enabled.
+    leaf.restype = ctypes.POINTER(ctypes.c_uint32 * 4 * 2)
+    words = {
+        f"cpuid({name}, {register})": [half[i] for half in leaf(number).contents]
+        for name, number in _GLIBC_LEAVES.items()
+        for i, register in enumerate(("EAX", "EBX", "ECX", "EDX"))
+    }
+    return {
+        name
+        for name, flag in _X86.items()
+        if words.get(flag.word, (0, 0))[bool(flag.state)] & flag.mask
+    }

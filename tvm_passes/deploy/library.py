@@ -1,22 +1,22 @@
-"""A saved model: one shared library for TVM's runtime, which holds a manifest.
+"""Writing a saved model: one shared library for TVM's runtime.
 
-The manifest is JSON, returned by a function of the library. It is also plain text in the file,
-so `read` checks it before any of the library's code has run.
+Its read-only data is TVM's bytecode, which holds the manifest as plain text, and then the contents:
+a marker by which to find them in the file, the packed weights, and the pool of threads.
 """
 
 from __future__ import annotations
 
-import json
-import re
+import hashlib
+import math
 import shutil
-import struct
-from dataclasses import asdict, dataclass
+from collections.abc import Iterator
 from functools import partial
+from importlib import resources
 from pathlib import Path
 
 import tvm
-from tvm import relax
 from tvm.target import Target
+from tvm_ffi import libinfo
 
 from .._tvm.codegen import (
     INCLUDE_SERIALIZED,
@@ -25,59 +25,19 @@ from .._tvm.codegen import (
     serialized,
     with_machine_code,
 )
-from .._tvm.relax import relinked
-from ..errors import Error, reported_as
-from ..files import is_stream, replacing, temporary_folder
-from ..fold.report import Report, report_from_dict
-from ..signature import Input, Signature
-from . import cpu, gpu, toolchain
+from ..arena import ALIGNMENT, aligned
+from ..files import temporary_folder
+from . import cpu, gpu, pool, toolchain
+from .executable import Executable
+from .manifest import Contents
 
-FORMAT = 1
-MANIFEST_FUNCTION = "tvm_passes_manifest"
-_MANIFEST = re.compile(rb'\{"tvm_passes_format": [ -~]*')
-
-
-@dataclass(frozen=True)
-class Manifest:
-    signature: Signature
-    report: Report
-    architecture: str
-    cpu_features: tuple[str, ...]
-    gpu: str = ""
-    fresh_outputs: tuple[int, ...] = ()
-    """Those that each call allocates for themselves alone, so that they need no copy."""
-    precision: str | None = None
-
-    def device(self) -> tvm.runtime.Device:
-        """Where the model runs, if this machine can run it."""
-        device = gpu.device(self.gpu) if self.gpu else tvm.cpu()
-        cpu.check_runs_here(self.architecture, self.cpu_features)
-        return device
-
-    def to_json(self) -> str:
-        return json.dumps(
-            {
-                "tvm_passes_format": FORMAT,
-                "tvm_version": tvm.__version__,
-                "architecture": self.architecture,
-                "cpu_features": self.cpu_features,
-                "gpu": self.gpu,
-                **asdict(self.signature),
-                "fresh_outputs": self.fresh_outputs,
-                "precision": self.precision,
-                "report": self.report.to_dict(),
-            }
-        )
-
-
-def with_manifest(module: tvm.IRModule, manifest: Manifest) -> tvm.IRModule:
-    """Add the manifest's function to a module that is already lowered for the virtual machine."""
-    builder = relax.BlockBuilder()
-    with builder.function(MANIFEST_FUNCTION, []):
-        builder.emit_func_output(tvm.ir.StringImm(manifest.to_json()))
-    module = module.clone()
-    module.update(builder.get())
-    return module
+_INCLUDE_CONTENTS = f"""\
+.section .rodata
+.balign {ALIGNMENT}
+.global tvm_passes_contents
+.hidden tvm_passes_contents
+tvm_passes_contents: .incbin "contents.bin"
+"""
 
 
 def linker(target: Target) -> toolchain.Toolchain:
@@ -85,80 +45,60 @@ def linker(target: Target) -> toolchain.Toolchain:
     return toolchain.find(target, ("CXX", "CC"))
 
 
-class Unlinked(relax.VMExecutable):
-    """A built module with bytecode that has never run, and its target."""
-
-    def __init__(self, module: tvm.IRModule, built: tvm.runtime.Executable, target: Target) -> None:
-        super().__init__(relinked(module, built, target))
-        self.target = target
-
-    def link(self, path: Path) -> None:
-        compiler = linker(self.target)
-        with temporary_folder() as folder:
-            rest: bytes | memoryview
-            if (arch := gpu.architecture(self.target)) and shutil.which("nvcc"):
-                rest = with_machine_code(self.mod, partial(gpu.compiled, "fatbin", arch, folder))
-            else:
-                rest = serialized(self.mod)
-            codes = (object_code(part) for part in modules_in(self.mod) if part.kind == "llvm")
-            parts = {f"kernels{i}.o": code for i, code in enumerate(codes)}
-            parts["imports.s"] = INCLUDE_SERIALIZED.encode()
-            for name, content in (*parts.items(), ("imports.bin", rest)):
-                (folder / name).write_bytes(content)
-            compiler.cc(folder, "-shared", "-fPIC", "-o", path.absolute(), *parts, "-lm")
-
-
-def write(content: Unlinked | bytes, path: Path) -> None:
-    """Link an executable, or copy a library that was loaded."""
-    if path.suffix != ".so" and not is_stream(path):
-        raise Error(f"a library's name must end in .so, unlike {path}")
-    with replacing(path) as draft:
-        if isinstance(content, bytes):
-            draft.write_bytes(content)
+def link(executable: Executable, path: Path, scratch: Path | None = None) -> None:
+    """The linker's inputs, which are as large as the library, lie in `scratch` meanwhile."""
+    target = executable.target
+    compiler, arch = linker(target), gpu.architecture(target)
+    has_pool = not arch and cpu.is_this_system(target)
+    with temporary_folder(scratch) as folder:
+        contents = _write_contents(executable, pool.linked(compiler) if has_pool else b"", folder)
+        module = executable.for_library(contents)
+        rest: bytes | memoryview
+        if arch and shutil.which("nvcc"):
+            rest = with_machine_code(module, partial(gpu.compiled, "fatbin", arch, folder))
         else:
-            content.link(draft)
-
-
-def read(path: Path) -> tuple[bytes, Manifest, tvm.runtime.Module]:
-    with reported_as(f"cannot load {path}"):
-        content = path.read_bytes()
-        _check_whole(content, path)
-        manifest = _manifest(content, path)
-        manifest.device()
-        # The system's loader hands back the old library if a path is loaded a second time.
-        with temporary_folder() as folder:
-            (copy := folder / "model.so").write_bytes(content)
-            return content, manifest, tvm.runtime.load_module(str(copy))
-
-
-def _check_whole(content: bytes, path: Path) -> None:
-    """Loading a library that is cut short crashes. Its table of sections comes last."""
-    if len(content) < 64 or not content.startswith(b"\x7fELF"):
-        raise Error(f"{path} is not a shared library")
-    layout = "<40xQ10xHH" if content[4] == 2 else "<32xI10xHH"
-    offset, entry_size, entries = struct.unpack_from(layout, content)
-    if len(content) < offset + entry_size * entries:
-        raise Error(f"{path} is truncated")
-
-
-def _manifest(content: bytes, path: Path) -> Manifest:
-    if not (found := _MANIFEST.search(content)):
-        raise Error(f"{path} was not saved by tvm-passes")
-    data, _ = json.JSONDecoder().raw_decode(found[0].decode())
-    if data["tvm_passes_format"] != FORMAT:
-        raise Error(
-            f"{path} has format {data['tvm_passes_format']}, and this release reads format "
-            f"{FORMAT}: upgrade tvm-passes"
+            rest = serialized(module)
+        own = [part.module for part in executable.parts]
+        others = (
+            m for m in modules_in(module) if m.kind == "llvm" and not any(map(m.same_as, own))
         )
-    if data["tvm_version"].split(".")[:2] != tvm.__version__.split(".")[:2]:
-        raise Error(f"{path} needs TVM {data['tvm_version']}, and {tvm.__version__} is installed")
-    inputs = tuple(Input(i["name"], i["dtype"], tuple(i["shape"])) for i in data["inputs"])
-    return Manifest(
-        Signature(inputs, tuple(data["outputs"])),
-        report_from_dict(data["report"]),
-        data["architecture"],
-        tuple(data["cpu_features"]),
-        data.get("gpu", ""),
-        tuple(data.get("fresh_outputs", ())),
-        data.get("precision"),
-    )
+        codes = [*(part.object_code for part in executable.parts), *map(object_code, others)]
+        inputs = {f"kernels{i}.o": code for i, code in enumerate(codes)}
+        inputs["imports.s"] = (INCLUDE_SERIALIZED + _INCLUDE_CONTENTS).encode()
+        for name, content in (*inputs.items(), ("imports.bin", rest)):
+            (folder / name).write_bytes(content)
+        table = [_weight_table(contents, compiler, folder)] if contents.weights else []
+        compiler.cc(folder, "-shared", "-fPIC", "-o", path.absolute(), *inputs, *table, "-lm")
+
+
+def _write_contents(executable: Executable, pool_code: bytes, folder: Path) -> Contents:
+    marker = hashlib.sha256(f"contents {list(executable.weights)}".encode()).digest()
+    places = {}
+    with (folder / "contents.bin").open("wb") as file:
+        file.write(marker)
+        for digest, weight in executable.weights.items():
+            if weight.file:
+                weight.file.check_unchanged()
+            places[digest] = file.seek(aligned(file.tell())), weight.kind
+            file.write(weight.content.data)
+        size = file.tell()
+        where = (pool.version(), size, file.write(pool_code)) if pool_code else None
+        return Contents(marker.hex(), size, places, where)
+
+
+def _weight_table(contents: Contents, compiler: toolchain.Toolchain, folder: Path) -> str:
+    """The name of its object file."""
+    (folder / "weights.inc").write_text("".join(_table_lines(contents)))
+    (folder / "weights.c").write_bytes((resources.files(__package__) / "weights.c").read_bytes())
+    headers = libinfo.find_include_path(), libinfo.find_dlpack_include_path()
+    flags = (f"-I{each}" for each in headers)
+    # The linker may be a C++ compiler.
+    compiler.cc(folder, "-fPIC", "-O2", *flags, "-c", "-x", "c", "weights.c", "-o", "weights.o")
+    return "weights.o"
+
+
+def _table_lines(contents: Contents) -> Iterator[str]:
+    for offset, (name, shape) in contents.weights.values():
+        dtype, strides = tvm.DataType(name), (math.prod(shape[i + 1 :]) for i in range(len(shape)))
+        numbers = offset, int(dtype.type_code), dtype.bits, len(shape), *shape, *strides
+        yield f"WEIGHT({', '.join(map(str, numbers))})\n"

@@ -16,7 +16,7 @@ from tvm.target import Target, codegen
 
 from ..errors import Error, reported_as
 from ..kernels.cpu.machine import with_notes
-from . import cpu
+from . import cpu, this_cpu
 
 FORMAT = 1
 _KEYS = {
@@ -143,7 +143,7 @@ def _cpu(profile: dict[str, Any]) -> dict[str, Any]:
     features = _features(profile.get("features", []), options, names)
     options["mcpu"] = name
     if native:
-        features = [f"-{f}" for f in cpu.lacking(cpu.features(Target(options)))] + features
+        features = [f"-{f}" for f in this_cpu.lacking(cpu.features(Target(options)))] + features
     if features:
         options["mattr"] = features
     # Left to itself, TVM passes floats as no Linux on these CPUs does.

@@ -5,6 +5,7 @@ is copied to the IR's own layout only when something needs it there.
 """
 
 import math
+import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Protocol, cast
@@ -34,8 +35,8 @@ class Backend(Protocol):
     def allows_float16(self) -> bool: ...
     @property
     def multiplies_float16(self) -> bool: ...
-    def kernel(self, spec: Spec) -> Kernel: ...
-    def fused_kernel(self, spec: FusedLayers) -> Kernel | None: ...
+    def kernel(self, spec: Spec, weights: str = "") -> Kernel: ...
+    def fused_kernel(self, spec: FusedLayers, weights: str = "") -> Kernel | None: ...
     def block(self, dtype: str) -> int: ...
 
 
@@ -61,6 +62,8 @@ class Launch:
     kernel: Kernel
     args: Sequence[Argument]
     members: Sequence[Node]
+    weights: str = ""
+    """The key that the back end was given."""
 
 
 @dataclass(frozen=True)
@@ -101,6 +104,13 @@ def plan(nodes: Sequence[Node], backend: Backend, epilogues_only: bool = False) 
         if node.escapes:
             planner.in_layout(node, node.array)
     return planner.steps
+
+
+def _key_of_weights(fusion: Fusion) -> str:
+    """The same for a layer whatever the input's shape. A clash costs only a little speed."""
+    if not fusion.anchor or not isinstance(weights := fusion.anchor[1].weights, np.ndarray):
+        return ""
+    return f"{zlib.crc32(repr(weights.shape).encode() + weights.flat[:64].tobytes()):08x}"
 
 
 class _Planner:
@@ -151,9 +161,11 @@ class _Planner:
             for node in sorted(fusion.members(), key=self.order.__getitem__):
                 self.keep(node)
             return
-        kernel = self.backend.kernel(spec)
+        kernel = self.backend.kernel(spec, key := _key_of_weights(fusion))
         args = [*before, *self.parameters(fusion, *kernel.weights), *after]
-        self.add(Launch(Tensor(fusion.result, kernel.output), spec, kernel, args, fusion.members()))
+        self.add(
+            Launch(Tensor(fusion.result, kernel.output), spec, kernel, args, fusion.members(), key)
+        )
 
     def launch_both(self, first: Fusion, second: Fusion) -> None:
         """As one kernel, if the back end has one that is faster than two."""
@@ -161,13 +173,14 @@ class _Planner:
         (one, before, between), (other, _, after) = self.read(first), self.read(second)
         assert isinstance(one, Conv)
         assert isinstance(other, Conv | InstanceNorm)
-        if not (kernel := self.backend.fused_kernel(spec := FusedLayers(one, other))):
+        spec, key = FusedLayers(one, other), _key_of_weights(first)
+        if not (kernel := self.backend.fused_kernel(spec, key)):
             self.launch(first)
             return self.launch(second)
         args = [*before, *self.parameters(first, *kernel.weights[:1]), *between]
         args += [*self.parameters(second, *kernel.weights[1:]), *after]
         members = [*first.members(), *second.members()]
-        self.add(Launch(Tensor(second.result, kernel.output), spec, kernel, args, members))
+        self.add(Launch(Tensor(second.result, kernel.output), spec, kernel, args, members, key))
 
     def read(self, fusion: Fusion) -> tuple[Spec, list[Argument], list[Argument]]:
         """The spec, and the operands of its prologue and of its epilogue."""

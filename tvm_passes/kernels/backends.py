@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 
 from tvm import te
@@ -15,7 +15,7 @@ from ..errors import Error
 from . import cpu, cuda
 from .cpu.machine import Machine
 from .cuda.gpu import Gpu
-from .kernel import Kernel
+from .kernel import Kernel, KernelCall
 from .specs import FLOATS, FusedLayers, Spec, widened
 from .te import cuda as cuda_schedules
 from .te import llvm as llvm_schedules
@@ -23,6 +23,10 @@ from .te import schedules
 from .te.llvm import parallel_loops
 
 KINDS = ("llvm", "cuda")
+_REPACKING, _REPACKING_IF_SIZE_FIRST = 1.2, 1.5
+
+Layouts = Mapping[str, Sequence[str]]
+"""For a layer, known by a key of its weights, each layout in which they have been packed."""
 
 
 def checked_precision(precision: str | None) -> str | None:
@@ -39,6 +43,8 @@ class Backend:
     device: Machine | Gpu
     allows_float16: bool = False
     """Whether layers of float32 may have their weights rounded to float16, and multiply in it."""
+    layouts: Layouts = field(default_factory=dict)
+    repacking: float = 1
 
     @staticmethod
     def of(target: Target, precision: str | None = None) -> Backend:
@@ -51,14 +57,35 @@ class Backend:
         rows = self.device.instructions
         return self.allows_float16 and any(row.summed == "float16" for row in rows)
 
-    def kernel(self, spec: Spec) -> Kernel:
-        kernel = _first_kernel(spec, self.device)
+    def following(self, layouts: Layouts, is_size_first: bool) -> Backend:
+        """One that keeps to the layouts of other shapes, so that they all share their weights."""
+        repacking = _REPACKING_IF_SIZE_FIRST if is_size_first else _REPACKING
+        return replace(self, layouts=layouts, repacking=repacking)
+
+    def after(self, calls: Iterable[KernelCall]) -> Backend:
+        """For the next shape, given the calls of one."""
+        layouts = dict(self.layouts)
+        for call in calls:
+            if call.weights and (layout := call.plan.get("layout")):
+                layouts[call.weights] = (
+                    *dict.fromkeys([*layouts.get(call.weights, ()), str(layout)]),
+                )
+        return replace(self, layouts=layouts)
+
+    def _device_for(self, weights: str) -> Machine | Gpu:
+        if weights not in self.layouts or isinstance(self.device, Gpu):
+            return self.device
+        return replace(self.device, packed=tuple(self.layouts[weights]), repacking=self.repacking)
+
+    def kernel(self, spec: Spec, weights: str = "") -> Kernel:
+        """`weights` is the layer's key in `layouts`."""
+        kernel = _first_kernel(spec, self._device_for(weights))
         assert kernel
         return kernel
 
-    def fused_kernel(self, spec: FusedLayers) -> Kernel | None:
+    def fused_kernel(self, spec: FusedLayers, weights: str = "") -> Kernel | None:
         """None where two kernels are as fast."""
-        return _first_kernel(spec, self.device)
+        return _first_kernel(spec, self._device_for(weights))
 
     def fallback(self, func: PrimFunc) -> PrimFunc:
         """Schedule a function that TVM made for an operator that has no kernel."""

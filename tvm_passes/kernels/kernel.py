@@ -40,6 +40,9 @@ class KernelCall:
     operations: int = 0
     plan: Mapping[str, object] = field(default_factory=dict)
     spec: Spec | FusedLayers | None = None
+    weights: str = ""
+    """A key of its first layer's, if they are constant."""
+    weight_bytes: int = 0
 
     @property
     def number_type(self) -> str:

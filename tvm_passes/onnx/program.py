@@ -23,9 +23,11 @@ from .value_info import ValueInfo
 class OnnxProgram:
     """The model is folded before the import, so that `compile` does just what `explain` says."""
 
-    def __init__(self, source: Source, has_exact_outputs: bool = False) -> None:
+    def __init__(
+        self, source: Source, has_exact_outputs: bool = False, content: bytes | None = None
+    ) -> None:
         """Declared output types are ignored, or with `has_exact_outputs` checked."""
-        self._model, self._has_exact_outputs = read(source), has_exact_outputs
+        self._model, self._has_exact_outputs = read(source, content=content), has_exact_outputs
         to_qdq(self._model)
         check_operators(self._model)
         self.signature = signature_of(self._model)

@@ -1,5 +1,6 @@
 """Load an ONNX model and say what it takes and returns."""
 
+import io
 import logging
 import os
 from collections.abc import Collection, Sequence
@@ -20,8 +21,13 @@ Source = str | os.PathLike[str] | onnx.ModelProto
 
 
 @collector_paused()
-def read(source: Source, inlining: Collection[str] | None = None) -> ir.Model:
-    """Functions are inlined: all, or those that use one of the operators in `inlining`."""
+def read(
+    source: Source, inlining: Collection[str] | None = None, content: bytes | None = None
+) -> ir.Model:
+    """Functions are inlined: all, or those that use one of the operators in `inlining`.
+
+    `content` stands for the bytes of the file.
+    """
     path = None if isinstance(source, onnx.ModelProto) else Path(source).expanduser()
 
     @cache
@@ -33,7 +39,7 @@ def read(source: Source, inlining: Collection[str] | None = None) -> ir.Model:
         )
 
     with reported_as(f"cannot read {path or 'the model'} as ONNX"):
-        proto = _parsed(path) if path else source
+        proto = _parsed(path, content) if path else source
         assert isinstance(proto, onnx.ModelProto)
         if not proto.graph.output:
             raise ValueError("it has no graph with outputs")
@@ -54,10 +60,10 @@ def external_files(path: Path) -> list[Path]:
         return [path.parent / name for name in locations(_deserialized(_parsed(path)))]
 
 
-def _parsed(path: Path) -> onnx.ModelProto:
-    with path.open("rb") as file:
+def _parsed(path: Path, content: bytes | None = None) -> onnx.ModelProto:
+    with path.open("rb") if content is None else io.BytesIO(content) as file:
         refuse_lfs_pointer(file)
-        if not (size := os.fstat(file.fileno()).st_size):
+        if not (size := os.fstat(file.fileno()).st_size if content is None else len(content)):
             raise ValueError("the file is empty")
         if size > onnx.checker.MAXIMUM_PROTOBUF:
             raise ValueError("it is over 2 GiB, which no ONNX file can be")

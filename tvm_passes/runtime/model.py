@@ -3,84 +3,130 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+import sys
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import tvm
+import numpy as np
 
-from ..deploy import library
-from ..deploy.library import Manifest, Unlinked
-from ..errors import reported_as
+from ..errors import Error, reported_as
+from ..files import is_stream, replacing
 from ..fold.report import Report
 from ..interrupts import interruptible
-from ..kernels.kernel import KernelCall
 from ..signature import Signature
-from .runner import Runner
-from .threads import check_threads, with_threads
-
-
-@dataclass(eq=False)
-class Build:
-    """A model's code, for one set of input shapes."""
-
-    manifest: Manifest
-    module: tvm.runtime.Module
-    content: Callable[[], Unlinked | bytes]
-    """Gives what `save` writes."""
-    calls: Sequence[KernelCall] = ()
-
-    def __post_init__(self) -> None:
-        self.runner = Runner(self.manifest, self.module)
+from . import ffi, loader
+from . import out as checks
+from .builds import Build, Plan
+from .forks import unforked
+from .memory import Workspaces, give_back
+from .pool import the_pool
+from .shapes import Listed, OnDemand
+from .threads import check_threads
 
 
 class Model:
     """A compiled model. Get one from `compile` or `load`."""
 
     def __init__(
-        self,
-        signature: Signature,
-        build_for: Callable[[Signature], Build],
-        report: Callable[[], Report],
-        threads: int | None,
+        self, code: Listed | OnDemand, threads: int | None, workspaces: Workspaces
     ) -> None:
-        self._signature, self._build_for, self._threads = signature, build_for, threads
-        self._report = report
-        self._latest = build_for(signature) if signature.is_fixed else None
+        self._code, self._threads, self._workspaces = code, threads, workspaces
+
+    def __del__(self) -> None:
+        if sys.is_finalizing() or not (build := self._latest):
+            return
+        has_graph, is_pooled = isinstance(self._code, OnDemand) and build.is_large, build.is_pooled
+        del build, self._code, self._workspaces
+        if is_pooled:
+            ffi.empty_pools()
+        give_back(has_graph)
 
     @property
     def report(self) -> Report:
         """What happened to each BatchNorm, and any warnings."""
-        return self._latest.manifest.report if self._latest else self._report()
+        return self._code.report
 
-    def run(self, inputs: Mapping[str, Any]) -> list[Any]:
+    def run(self, inputs: Mapping[str, Any], out: Sequence[Any] | None = None) -> list[Any]:
         """The outputs, in the model's order, for arrays given by input name.
 
-        They are numpy arrays, unless an input is on a GPU: then they are there too, for DLPack.
+        They are new numpy arrays, unless an input is on a GPU: then they are there too, for DLPack.
+        With `out`, a list of the caller's arrays, they are written into those, which are returned.
         """
-        signature, built = self._signature, self._latest
-        arrays = signature.arrays(inputs)
-        if built is None or not signature.is_fixed:
-            shapes = {p.name: tuple(x.shape) for p, x in zip(signature.inputs, arrays, strict=True)}
-            built = self._latest = self._build_for(signature.with_shapes(shapes))
+        signature = self._code.signature
+        arrays, names = signature.arrays(inputs), signature.outputs
+        targets = None if out is None else checks.writable(out, names)
         with reported_as("the model failed to run"):
-            return with_threads(self._threads, lambda: built.runner.run(arrays))
+            plan = self._code.plan(tuple(tuple(x.shape) for x in arrays))
+            if targets is None:
+                return self._run(plan, arrays, (None,) * len(names))
+            self._run_into(plan, arrays, targets, names)
+        return list(out or ())
+
+    def _run_into(
+        self, plan: Plan, arrays: list[Any], targets: list[np.ndarray], names: Sequence[str]
+    ) -> None:
+        if not all(isinstance(x, np.ndarray) for x in arrays):
+            raise Error("out is for arrays in the CPU's memory, and an input is on a GPU")
+        checks.check_fit(targets, kinds := plan.outputs, names)
+        for i, x in enumerate(arrays):
+            if any(np.may_share_memory(x, y) for y in targets):
+                arrays[i] = x.copy()
+        if all(kinds):
+            self._run(plan, arrays, targets)
+            return
+        if len(results := self._run(plan, arrays, (None,) * len(names))) != len(names):
+            raise Error("out cannot take an output that is a sequence")
+        checks.check_fit(targets, [(y.dtype.name, y.shape) for y in results], names)
+        for target, y in zip(targets, results, strict=True):
+            target[...] = y
+
+    def _run(self, plan: Plan, arrays: Sequence[Any], out: Sequence[Any]) -> list[Any]:
+        pool, workspaces, workspace = the_pool(), self._workspaces, None
+        try:
+            threads = pool.enter(self._threads)
+            (workspace := workspaces.take()).allow(threads)
+            return plan.run(arrays, out, workspace)
+        except MemoryError:
+            workspace = None  # It may have grown for a call that can never run.
+            raise
+        finally:
+            if workspace:
+                workspaces.append(workspace)
+            pool.leave()
 
     @interruptible()
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one shared library, which `load` or TVM's own runtime can run."""
-        self._signature.require_fixed()
-        library.write(self._build_for(self._signature).content(), Path(path))
+        if (path := Path(path)).suffix != ".so" and not is_stream(path):
+            raise Error(f"a library's name must end in .so, unlike {path}")
+        build = self._code.to_save()
+        with replacing(path) as draft, unforked():
+            build.write(draft)
 
+    # The rest is for the command line.
 
-def of_build(built: Build, threads: int | None) -> Model:
-    return Model(built.manifest.signature, lambda _: built, lambda: built.manifest.report, threads)
+    @property
+    def _signature(self) -> Signature:
+        return self._code.signature
+
+    @property
+    def _shapes(self) -> tuple[Signature, ...]:
+        """Those that it was compiled for, or none if its dimensions are open."""
+        return self._code.shapes
+
+    @property
+    def _latest(self) -> Build | None:
+        return self._code.latest
+
+    @property
+    def _precision(self) -> str | None:
+        return self._latest.manifest.precision if self._latest else None
 
 
 @interruptible()
 def load(path: str | os.PathLike[str], threads: int | None = None) -> Model:
     """Open a library that `Model.save` wrote. This runs the library's code."""
     check_threads(threads)
-    content, manifest, module = library.read(Path(path))
-    return of_build(Build(manifest, module, lambda: content), threads)
+    with reported_as(f"cannot load {path}"), Path(path).open("rb") as file, unforked():
+        return Model(Listed(loader.read(file, path)), threads, Workspaces())

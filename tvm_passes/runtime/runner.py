@@ -1,84 +1,156 @@
-"""Calling a built module on TVM's virtual machine."""
+"""Calling the code for one set of shapes on a CPU, on TVM's virtual machine."""
 
 from __future__ import annotations
 
-import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from ctypes import addressof
+from importlib import import_module
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
-import tvm
-from tvm import relax
 
-from ..arena import ALIGNMENT
-from ..deploy.library import Manifest
-from ..errors import Error
-from ..kernels.specs import FLOATS
+from ..arena import ALIGNMENT, aligned
+from ..deploy.manifest import Direct, Entry, Type
+from ..deploy.weights import Weight
+from ..signature import numpy_dtype
+from ..sizes import size_in_bytes
+from . import ffi
+from .memory import Workspace, address_of, aligned_bytes
+from .pool import Pool
 
 _WORTH_SHARING = 64 << 10
 """Bytes. Copying a smaller array costs no more than sharing it."""
-_FLOATS = frozenset(map(tvm.DataType, FLOATS))
+_NAIVE, _POOLED = 1, 2
+"""TVM's allocators. The second keeps each buffer for the next of the same size."""
 
 
-class Runner:
-    def __init__(self, manifest: Manifest, module: tvm.runtime.Module) -> None:
-        self.manifest, self.module = manifest, module
-        self._local = threading.local()
+def new_output(kind: Type) -> np.ndarray:
+    name, shape = kind
+    if (size := size_in_bytes(shape, name)) < _WORTH_SHARING:
+        return np.empty(shape, numpy_dtype(name))
+    return aligned_bytes(size).view(numpy_dtype(name)).reshape(shape)
 
-    def run(self, inputs: Sequence[Any]) -> list[Any]:
-        """`inputs` are contiguous and only read. No output shares memory with anything else.
 
-        Each thread has its own virtual machine and input buffers, and keeps them between calls.
+class _Port:
+    """An input or an output. The kernels use the caller's array if they can, and else `staged`."""
+
+    def __init__(self, memory: np.ndarray, kind: Type, as_bytes: bool) -> None:
+        self.staged = memory.view(numpy_dtype(kind[0])).reshape(kind[1])
+        self._home, self._is_large = address_of(memory), len(memory) >= _WORTH_SHARING
+        self.tensor = ffi.tensor(self._home, *(("uint8", memory.shape) if as_bytes else kind))
+        self._layout = ffi.layout(self.tensor)
+
+    def takes(self, array: np.ndarray) -> bool:
+        """Points the tensor at `array` and says so, or else at `staged`."""
+        if not self._is_large:
+            return False
+        fits = array.shape == self.staged.shape and array.flags.c_contiguous
+        is_taken = fits and (address := address_of(array)) % ALIGNMENT == 0
+        self._layout.data = address if is_taken else self._home
+        return is_taken
+
+
+class _Binding:
+    """A virtual machine and its arguments, in one workspace."""
+
+    def __init__(self, runner: CpuRunner, workspace: Workspace) -> None:
+        direct, ports = runner.direct, runner.entry.signature.inputs
+        inputs = [(port.dtype, port.guess()) for port in ports]
+        kinds = [*inputs, *filter(None, (direct.outputs[i] for i in direct.given))]
+        sizes = [*(size_in_bytes(shape, dtype) for dtype, shape in kinds), *direct.storages]
+        *starts, end = accumulate(map(aligned, sizes), initial=0)
+        arena = workspace.arena(end)
+        places = [arena[start : start + size] for start, size in zip(starts, sizes, strict=True)]
+        ours = [_Port(places[i], kind, i >= len(inputs)) for i, kind in enumerate(kinds)]
+        self.inputs = ours[: len(inputs)]
+        self.outputs = dict(zip(direct.given, ours[len(inputs) :], strict=True))
+        storages = (ffi.tensor(address_of(x), "uint8", x.shape) for x in places[len(kinds) :])
+        self._tensors = [*(port.tensor for port in ours), *storages, *runner.weight_tensors]
+        self._args, self.result = ffi.values(self._tensors), ffi.Value()
+        self.machine = runner.machine()
+        self._function = self.machine.function(direct.function)
+        places_of_call = addressof(self._args), len(self._args), addressof(self.result)
+        self.call = self._function.address, *places_of_call
+
+
+class CpuRunner:
+    def __init__(
+        self, entry: Entry, module: ffi.Object, weights: Mapping[str, Weight], pool: Pool
+    ) -> None:
+        self.entry, self._module, self._pool = entry, module, pool
+        unknown = (None,) * len(entry.signature.outputs)
+        self.direct = entry.direct or Direct(entry.function, unknown, (), (), (), True)
+        self._weights = [weights[digest] for digest in self.direct.weights]
+        self._files = {weight.file for weight in self._weights if weight.file}
+        self.weight_tensors = [ffi.tensor(address_of(w.content), *w.kind) for w in self._weights]
+        # This emits any machine code that is still to come, and finds the functions that it calls.
+        with suppress(RuntimeError):
+            self.machine()
+            return
+        import_module("tvm")  # Some, such as sorting, are in a library that only this loads.
+        self.machine()
+
+    def machine(self) -> ffi.Object:
+        machine: ffi.Object = self._module.function("vm_load_executable")()
+        allocator = _POOLED if self.direct.is_pooled else _NAIVE
+        machine.function("vm_initialization")(ffi.CPU, 0, allocator)
+        return machine
+
+    def _binding(self, workspace: Workspace) -> _Binding:
+        if (binding := workspace.bindings.get(self)) is None:
+            binding = workspace.bindings[self] = _Binding(self, workspace)
+        return binding
+
+    def watch(self, workspace: Workspace, instrument: object) -> None:
+        """Call a function of TVM's around each of the virtual machine's calls in `workspace`."""
+        self._binding(workspace).machine.function("set_instrument")(ffi.Object.of(instrument))
+
+    def run(
+        self, inputs: Sequence[np.ndarray], out: Sequence[Any], workspace: Workspace
+    ) -> list[np.ndarray]:
+        """The outputs: those of `out`, which overlap nothing, or new ones where it has None.
+
+        The inputs are contiguous and only read. They and `out` may lack some rows at the end.
         """
-        local = self._local
-        if not hasattr(local, "main"):
-            local.device, local.buffers = self.manifest.device(), {}
-            local.main = relax.VirtualMachine(self.module, local.device)["main"]
-        results = _flattened(local.main(*(self._tensor(i, x) for i, x in enumerate(inputs))))
-        if all(isinstance(x, np.ndarray) for x in inputs):
-            return [self._array(i, result) for i, result in enumerate(results)]
-        outputs = [self._on_gpu(i, result) for i, result in enumerate(results)]
-        local.device.sync()
+        for file in self._files:
+            file.check_unchanged()
+        binding, outputs = self._binding(workspace), list(out)
+        for port, x in zip(binding.inputs, inputs, strict=True):
+            if x.shape != port.staged.shape:
+                port.takes(x)
+                # Real rows, since others could hold an index that is out of range.
+                port.staged[: len(x)], port.staged[len(x) :] = x, x[-1:]
+            elif not port.takes(x):
+                port.staged[...] = x
+        staged = []
+        for i, port in binding.outputs.items():
+            if (y := outputs[i]) is None:
+                y = outputs[i] = new_output(self.direct.outputs[i])  # type: ignore[arg-type]
+            if not port.takes(y):
+                staged.append((y, port.staged))
+        ffi.check(self._pool.call(addressof(workspace.seats.all), *binding.call))
+        result = ffi.taken(binding.result)
+        for y, values in staged:
+            _fill(y, values)
+        if len(binding.outputs) < len(outputs):
+            return [
+                outputs[i]
+                if i in binding.outputs
+                else _copied(ffi.viewed(leaf), outputs[i : i + 1])
+                for i, leaf in enumerate(ffi.leaves(result))
+            ]
         return outputs
 
-    def _tensor(self, i: int, x: Any) -> tvm.runtime.Tensor:
-        device = self._local.device
-        if not isinstance(x, np.ndarray):
-            if x.device != device:
-                name = self.manifest.signature.inputs[i].name
-                raise Error(f"input {name!r} is on {x.device}, and the model runs on {device}")
-            return x
-        is_simple = x.dtype.kind in "fiu" and not self.manifest.gpu
-        is_shareable = is_simple and x.nbytes >= _WORTH_SHARING and x.flags.writeable
-        if is_shareable and x.__array_interface__["data"][0] % ALIGNMENT == 0:
-            return tvm.runtime.from_dlpack(x)
-        if i not in (buffers := self._local.buffers):
-            tensor = tvm.runtime.empty(x.shape, x.dtype.name, device)
-            buffers[i] = tensor, np.from_dlpack(tensor) if is_simple else None
-        tensor, view = buffers[i]
-        if view is None or not view.flags.writeable:
-            return tensor.copyfrom(x)
-        view[...] = x
-        return tensor
 
-    def _on_gpu(self, i: int, result: Any) -> tvm.runtime.Tensor:
-        if isinstance(result, tvm.runtime.ShapeTuple):
-            return tvm.runtime.tensor(np.array(result, np.int64), self._local.device)
-        return result if i in self.manifest.fresh_outputs else result.copyto(self._local.device)
-
-    def _array(self, i: int, result: Any) -> np.ndarray:
-        if isinstance(result, tvm.runtime.ShapeTuple):
-            return np.array(result, np.int64)
-        if result.dtype in _FLOATS and not self.manifest.gpu:
-            view, is_fresh = np.from_dlpack(result), i in self.manifest.fresh_outputs
-            is_shareable = is_fresh and view.nbytes >= _WORTH_SHARING and view.flags.writeable
-            return view if is_shareable else view.copy()
-        return result.numpy()
+def _fill(y: np.ndarray, values: np.ndarray) -> None:
+    y[...] = values if y.shape == values.shape else values[: len(y)]
 
 
-def _flattened(result: Any) -> Iterator[Any]:
-    if isinstance(result, tvm.runtime.Tensor | tvm.runtime.ShapeTuple):
-        yield result
-    else:
-        for part in result:
-            yield from _flattened(part)
+def _copied(values: np.ndarray, out: Sequence[np.ndarray | None]) -> np.ndarray:
+    """A sequence among the outputs gives more of them than there are names."""
+    if not out or out[0] is None:
+        return values.copy()
+    _fill(out[0], values)
+    return out[0]

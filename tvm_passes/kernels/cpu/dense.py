@@ -30,6 +30,10 @@ def _tile_columns(width: int, weights: np.ndarray) -> np.ndarray:
     return weights[..., (starts[:, None] + np.arange(width)).ravel()]
 
 
+def _layout(tile: Tile) -> str:
+    return f"{tile.width} columns"
+
+
 def _packing(dense: Dense, tile: Tile) -> Packing:
     """`[depth, columns]` as `[column tile, depth, column]`."""
     op, tiles = tile.instruction, ceil_div(dense.columns, tile.width)
@@ -59,7 +63,9 @@ def kernel(dense: Dense, machine: Machine) -> Kernel:
         return ceil_div(dense.columns, tile.width), ceil_div(dense.rows, tile.rows)
 
     def cycles(tile: Tile) -> int:
-        return int(grid(tile)[0] * grid(tile)[1] * tile.cycles(dense.depth))
+        return int(
+            math.prod(grid(tile)) * tile.cycles(dense.depth) * machine.penalty(_layout(tile))
+        )
 
     tiles = Tile.every(machine, instruction, lanes)
     tile = min((t for t in tiles if t.rows <= dense.rows and t.width <= dense.columns), key=cycles)
@@ -94,4 +100,6 @@ def kernel(dense: Dense, machine: Machine) -> Kernel:
                 point = Point((*unravel(row + i, dense.shape[:-1]), column + j * lanes + lane))
                 result.write(point, sums(i, j, lane))
     packings = [packing] if packing else []
-    return code.kernel("dense", result.array, *packings, tile=tile, cycles=cycles(tile))
+    return code.kernel(
+        "dense", result.array, *packings, tile=tile, cycles=cycles(tile), layout=_layout(tile)
+    )

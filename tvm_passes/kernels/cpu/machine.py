@@ -51,6 +51,14 @@ class Machine:
     instructions: tuple[Instruction, ...] = ()
     cycles_per_byte: float = 0
     """What a byte of RAM is worth: a layer's weights grow only if that saves so many cycles."""
+    packed: tuple[str, ...] = ()
+    """The layouts in which other shapes of the model have the weights of the layer at hand."""
+    repacking: float = 1
+    """How many times as fast a plan must be, to be worth one more copy of those weights."""
+
+    def penalty(self, layout: str) -> float:
+        """A factor on the cycles of a plan. `layout` names all that it decides of the packing."""
+        return self.repacking if self.packed and layout not in self.packed else 1
 
     def instruction(self, types: NumberTypes, run: int = 1) -> Instruction:
         """`run` is how many terms of a sum lie side by side, in the input and in the weights."""
@@ -86,7 +94,7 @@ class Machine:
         """Describe an llvm target. Cores and cache are measured if it names this machine's CPU."""
         features = set(map(str, codegen.llvm_get_cpu_features(target)))
         cores, l2_bytes = Machine.cores, Machine.l2_bytes
-        if target.attrs.get("mcpu") == codegen.llvm_get_system_cpu() != "generic":
+        if _is_this_cpu(target):
             cores, l2_bytes = len(os.sched_getaffinity(0)), _host_l2_bytes() or l2_bytes
         cores = max(int(target.attrs.get("num-cores", cores)), 1)
         l2_bytes = int(notes(target).get("l2_kb", 0)) << 10 or l2_bytes
@@ -97,6 +105,15 @@ class Machine:
         present = (row for row in unit.instructions if row.feature in features)
         rows = tuple(row for row in present if row.lanes == unit.lanes(row.summed))
         return replace(unit, cores=cores, l2_bytes=l2_bytes, winograd=winograd, instructions=rows)
+
+
+def _is_this_cpu(target: Target) -> bool:
+    return bool(target.attrs.get("mcpu") == codegen.llvm_get_system_cpu() != "generic")
+
+
+def is_measured(target: Target) -> bool:
+    """Whether its number of cores is that of this process."""
+    return _is_this_cpu(target) and "num-cores" not in target.attrs
 
 
 def with_notes(options: dict[str, Any], facts: Mapping[str, Any]) -> dict[str, Any]:

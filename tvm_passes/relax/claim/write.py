@@ -86,7 +86,8 @@ class _Writer:
         layers = tuple(dict.fromkeys(filterfalse(_UNNAMED.fullmatch, names)))
         operations = getattr(step.spec, "operations", 0)
         about = layers, operations, kernel.plan, step.spec
-        call = KernelCall(function.name_hint, kernel.name, *about)
+        weight_bytes = sum(packing.array.bytes for packing in kernel.weights)
+        call = KernelCall(function.name_hint, kernel.name, *about, step.weights, weight_bytes)
         self.log.append(call)
         args = relax.Tuple([*map(self.argument, step.args)])
         return relax.call_tir(function, args, relax.TensorType(array.stored_shape, array.dtype))

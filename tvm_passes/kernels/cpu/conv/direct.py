@@ -256,4 +256,5 @@ def kernel(conv: Conv, machine: Machine) -> Kernel | None:
         x = loops.input(image, corner)
         with code.loop(code.share(tiles, plan.part, part)) as c:
             loops.compute(x, y, image, corner, part * plan.part + c)
-    return code.kernel("conv", direct.output, loops.packing, **vars(plan))
+    layout = direct.layout(plan.tile)
+    return code.kernel("conv", direct.output, loops.packing, **vars(plan), layout=layout)

@@ -133,10 +133,12 @@ class Direct:
         """For one tile of channels, with a cycle to fetch each vector of its weights."""
         count = math.prod(self.pixel_tiles(tile, cache_tile))
         finding = tile.rows * _PIXEL_CYCLES * self.crosses_rows(tile, cache_tile)
-        return (
-            count * (self.tile_cycles(tile) + finding)
-            + self.steps * tile.vectors / self.instruction.terms
-        )
+        fetching = self.steps * tile.vectors / self.instruction.terms
+        cycles = count * (self.tile_cycles(tile) + finding) + fetching
+        return cycles * self.machine.penalty(self.layout(tile))
+
+    def layout(self, tile: Tile) -> str:
+        return f"{type(self).__name__.lower()}, {tile.vectors} vectors"
 
     def footprint(self, cache_tile: Shape) -> Array:
         """The part of the input that a cache tile reads."""

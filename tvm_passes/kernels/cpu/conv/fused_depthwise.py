@@ -103,5 +103,5 @@ def kernel(spec: FusedLayers, machine: Machine) -> Kernel | None:
             with code.loop(code.share(layers.between.blocks, tile.vectors, channels)) as j:
                 block = channels * tile.vectors + j
                 filtering.compute(between, image, block, corner)
-    packings = making.packing, second.packing
-    return code.kernel("conv_depthwise", second.output, *packings, **vars(plan))
+    packings, layout = (making.packing, second.packing), first.layout(tile)
+    return code.kernel("conv_depthwise", second.output, *packings, **vars(plan), layout=layout)

@@ -34,6 +34,7 @@ class Plan:
     part: int
     """Tiles of channels in a task."""
     cycles: float
+    layout: str
 
 
 def patches_of(conv: Conv, transforms: tuple[IntegerTransform, ...]) -> Shape:
@@ -50,12 +51,15 @@ def _plans(
     def fits(cache_tile: Shape) -> bool:
         return math.prod(cache_tile) * products * (blocks + 2) * size <= machine.l2_bytes * 3 // 4
 
+    def layout(tile: Tile) -> str:
+        return f"integer winograd {[t.side for t in transforms]}, {tile.vectors} vectors"
+
     for cache_tile in cache_tiles(grid, 1, fits, machine):
         patches, count = math.prod(cache_tile), conv.shape[0] * math.prod(grid_of(grid, cache_tile))
 
         def alone(tile: Tile, patches: int = patches) -> float:
             tiles = ceil_div(patches, tile.rows) * ceil_div(vectors, tile.vectors)
-            return tiles * tile.cycles(min(conv.depth, 4 * wide))
+            return tiles * tile.cycles(min(conv.depth, 4 * wide)) * machine.penalty(layout(tile))
 
         for tile in sorted(Tile.every(machine, op, op.lanes), key=alone)[:_TILES_TRIED]:
             most = max(machine.l2_bytes // 3 // (products * tile.width * size), 1)
@@ -64,8 +68,8 @@ def _plans(
             each += blocks * tile.width * _WEIGHT_CYCLES + patches * tile.vectors * _OUTPUT_CYCLES
             for part, tasks in channel_splits(ceil_div(vectors, tile.vectors), count, machine):
                 task = products * (patches * blocks * _INPUT_CYCLES + part * each)
-                cycles = shared_cycles(tasks, task, machine)
-                yield Plan(transforms, tile, cache_tile, chunk, part, cycles)
+                cycles = shared_cycles(tasks, task, machine) * machine.penalty(layout(tile))
+                yield Plan(transforms, tile, cache_tile, chunk, part, cycles, layout(tile))
 
 
 def plan_for(conv: Conv, machine: Machine) -> Plan | None:

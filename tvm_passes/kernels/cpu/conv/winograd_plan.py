@@ -43,6 +43,7 @@ class Plan:
     and each task transforms those that it needs, into its scratch."""
     depth: int
     """Input channels whose products are made at a time."""
+    layout: str
 
 
 def grid_of(conv: Conv, transforms: Sequence[Transform]) -> Shape:
@@ -64,9 +65,13 @@ def _plans(
     stored = _tap_bytes(conv) if in_tasks else weight_bytes
     sum_vectors = lanes // machine.lanes("float32")
 
+    def layout(tile: Tile) -> str:
+        sides = "x".join(str(t.side) for t in transforms)
+        return "winograd, as taps" if in_tasks else f"winograd {sides}, {tile.vectors} vectors"
+
     def alone(tile: Tile) -> float:
         count = ceil_div(patches, tile.rows) * ceil_div(blocks_out, tile.vectors)
-        return count * tile.cycles(conv.depth)
+        return count * tile.cycles(conv.depth) * machine.penalty(layout(tile))
 
     tiles = Tile.every(machine, instruction, lanes, math.gcd(conv.depth, lanes))
     if in_tasks and blocks_out > 1:
@@ -91,7 +96,8 @@ def _plans(
             for part, tasks in channel_splits(columns, ceil_div(rows, band), machine):
                 task = band * tile.rows * blocks_in * transforming + part * each
                 cycles = _with_weights(shared_cycles(tasks, task, machine), stored, machine)
-                yield Plan(transforms, tile, band, part, cycles, stored - _tap_bytes(conv), depth)
+                cycles, growth = cycles * machine.penalty(layout(tile)), stored - _tap_bytes(conv)
+                yield Plan(transforms, tile, band, part, cycles, growth, depth, layout(tile))
 
 
 def _depth(conv: Conv, channel_bytes: int, machine: Machine) -> int:
@@ -107,14 +113,16 @@ def _tap_bytes(conv: Conv) -> int:
     return size_in_bytes((conv.window.taps, conv.depth, conv.channels), conv.types.stored_weights)
 
 
-def _with_weights(cycles: float, weight_bytes: int, machine: Machine) -> float:
+def _with_weights(cycles: float, weight_bytes: float, machine: Machine) -> float:
     """Weights come from memory while the products are made, though never quite for free."""
     return math.hypot(cycles, weight_bytes / machine.memory_bytes_per_cycle)
 
 
 @lru_cache(maxsize=512)
 def direct_cycles(conv: Conv, machine: Machine) -> float:
-    return _with_weights(direct_plan.best(conv, machine).plan.cycles, _tap_bytes(conv), machine)
+    direct = direct_plan.best(conv, machine)
+    penalty = machine.penalty(direct.layout(direct.plan.tile))
+    return _with_weights(direct.plan.cycles, _tap_bytes(conv) * penalty, machine)
 
 
 @lru_cache(maxsize=512)

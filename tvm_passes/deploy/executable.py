@@ -1,0 +1,72 @@
+"""A model that is compiled for one or more sets of shapes: to run as it is, or to link."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import tvm
+from tvm import relax
+from tvm.target import Target
+
+from .._tvm.nodes import contains
+from .._tvm.relax import external_modules, fresh_outputs, renamed, with_bytecode
+from ..signature import Signature
+from . import direct, gpu, manifest
+from .machine_code import Names, Part
+from .manifest import Contents, Entry, Manifest
+from .weights import Weight
+
+Functions = dict[tvm.ir.GlobalVar, relax.Function]
+
+
+def entry_of(
+    module: tvm.IRModule, signature: Signature, kernels: Names, suffix: str, target: Target
+) -> tuple[Entry, Functions, dict[str, Weight]]:
+    """For a `module` that is lowered for the virtual machine. Its functions' names get `suffix`."""
+    own = {var: f for var, f in module.functions_items() if isinstance(f, relax.Function)}
+    main, count = module.get_global_var("main"), len(signature.outputs)
+    entry = Entry(signature, f"main{suffix}", tuple(fresh_outputs(own[main], count)))
+    names = {var: tvm.ir.GlobalVar(var.name_hint + suffix) if suffix else var for var in own}
+    is_recursive = any(contains(f, tvm.ir.GlobalVar, main.same_as) for f in own.values())
+    weights: dict[str, Weight] = {}
+    if not gpu.architecture(target) and not is_recursive:
+        names[main] = tvm.ir.GlobalVar(name := f"tvm_passes_direct{suffix}")
+        own[main], described, weights = direct.split(module, name, count)
+        entry = replace(entry, direct=described)
+    functions = {names[var]: renamed(f, var, {**kernels, **names}) for var, f in own.items()}
+    return entry, functions, weights
+
+
+@dataclass(frozen=True)
+class Executable:
+    manifest: Manifest
+    functions: Functions
+    parts: Sequence[Part]
+    weights: Mapping[str, Weight]
+    target: Target
+    attrs: tvm.ir.DictAttrs
+    """Of the user's own module, which may bring code from other compilers."""
+
+    def module(self) -> tvm.runtime.Module:
+        """For our runtime. LLVM emits the kernels' machine code when they are first called for."""
+        return self._with_bytecode(self.functions)
+
+    def for_library(self, contents: Contents) -> tvm.runtime.Module:
+        """With what TVM's runtime calls: each `main`, and the manifest."""
+        functions, numbers = dict(self.functions), {d: i for i, d in enumerate(contents.weights)}
+        by_name = {var.name_hint: var for var in functions}
+        for entry in self.manifest.entries:
+            if entry.direct:
+                callee = by_name[entry.direct.function]
+                main = direct.allocating_main(entry, callee, functions[callee], numbers)
+                functions[tvm.ir.GlobalVar(entry.function)] = main
+        builder = relax.BlockBuilder()
+        with builder.function(manifest.FUNCTION, []):
+            text = replace(self.manifest, contents=contents).to_json()
+            builder.emit_func_output(tvm.ir.StringImm(text))
+        return self._with_bytecode(functions | dict(builder.get().functions_items()))
+
+    def _with_bytecode(self, functions: Functions) -> tvm.runtime.Module:
+        kernels, (others, constants) = (p.module for p in self.parts), external_modules(self.attrs)
+        return with_bytecode(tvm.IRModule(functions), [*kernels, *others], constants, self.target)

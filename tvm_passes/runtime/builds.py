@@ -1,0 +1,142 @@
+"""A model's code for some sets of input shapes, and the steps by which one call runs it."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Protocol
+
+import numpy as np
+
+from ..deploy import this_cpu
+from ..deploy.manifest import Entry, Manifest, Type
+from ..deploy.weights import Weight
+from . import ffi
+from .forks import unforked
+from .memory import Workspace
+from .pool import the_pool
+from .runner import CpuRunner, new_output
+
+if TYPE_CHECKING:
+    from pathlib import Path
+
+    from ..deploy.executable import Executable
+    from ..kernels.kernel import KernelCall
+
+Shapes = tuple[tuple[int, ...], ...]
+"""Of each input, in order."""
+_LARGE_BYTES = 8 << 20
+
+
+class Runner(Protocol):
+    entry: Entry
+
+    def run(self, inputs: Sequence[Any], out: Sequence[Any], workspace: Workspace) -> list[Any]: ...
+    def watch(self, workspace: Workspace, instrument: Any) -> None: ...
+
+
+def check_runs_here(manifest: Manifest) -> None:
+    if manifest.gpu:
+        from ..deploy import gpu
+
+        gpu.device(manifest.gpu)
+    this_cpu.check_runs(manifest.architecture, manifest.cpu_features)
+
+
+@dataclass(eq=False)
+class Build:
+    manifest: Manifest
+    weights: Mapping[str, Weight]
+    open_module: Callable[[], Any]
+    """Gives a module of TVM's Python package or, only for a CPU, an `ffi.Object`."""
+    write: Callable[[Path], None]
+    """The library."""
+    executable: Executable | None = None
+    """Unless it runs from a library."""
+    calls: Sequence[KernelCall] = ()
+    is_new: bool = False
+    """Whether it was compiled in this process."""
+    parts: Sequence[object] = ()
+    """Its compiled kernels, which the builds for other shapes can use while it lives."""
+    _runners: dict[int, Runner] = field(default_factory=dict)
+    _lock: threading.Lock = field(default_factory=threading.Lock)
+
+    @property
+    def is_large(self) -> bool:
+        """Whether its model is worth a run of Python's collector, which can take 0.2 s."""
+        return sum(len(weight.content) for weight in self.weights.values()) > _LARGE_BYTES
+
+    @property
+    def is_pooled(self) -> bool:
+        """Whether it leaves buffers with TVM, for any later call that wants the same size."""
+        return any(not entry.direct or entry.direct.is_pooled for entry in self.manifest.entries)
+
+    def runner(self, number: int = 0) -> Runner:
+        """For one of the manifest's entries."""
+        if number not in self._runners:
+            with unforked(), self._lock:
+                if number not in self._runners:
+                    self._runners[number] = self._new_runner(self.manifest.entries[number])
+        return self._runners[number]
+
+    @cached_property
+    def _new_runner(self) -> Callable[[Entry], Runner]:
+        check_runs_here(self.manifest)
+        pool, module, weights = the_pool(), self.open_module(), self.weights
+        if arch := self.manifest.gpu:
+            from .gpu_runner import GpuModule, GpuRunner
+
+            shared = GpuModule(module, arch)
+            return lambda entry: GpuRunner(entry, shared)
+        module = module if isinstance(module, ffi.Object) else ffi.Object.of(module)
+        return lambda entry: CpuRunner(entry, module, weights, pool)
+
+
+def output_types(entry: Entry) -> Sequence[Type | None]:
+    """None for each that is known only after a run."""
+    return entry.direct.outputs if entry.direct else (None,) * len(entry.signature.outputs)
+
+
+@dataclass(frozen=True)
+class Whole:
+    """A call that some entry was compiled for."""
+
+    runner: Runner
+
+    @property
+    def outputs(self) -> Sequence[Type | None]:
+        return output_types(self.runner.entry)
+
+    def run(self, inputs: Sequence[Any], out: Sequence[Any], workspace: Workspace) -> list[Any]:
+        return self.runner.run(inputs, out, workspace)
+
+
+@dataclass(frozen=True)
+class InPieces:
+    """A batch, cut into the sizes that were compiled for. The last piece may be short of rows."""
+
+    pieces: Sequence[tuple[Runner, int]]
+    rows: int
+    is_batched: Sequence[bool]
+    """For each input. The others go whole to each piece."""
+
+    @property
+    def outputs(self) -> list[Type]:
+        kinds = filter(None, output_types(self.pieces[0][0].entry))
+        return [(dtype, (self.rows, *shape[1:])) for dtype, shape in kinds]
+
+    def run(self, inputs: Sequence[Any], out: Sequence[Any], workspace: Workspace) -> list[Any]:
+        kinds, start = zip(out, self.outputs, strict=True), 0
+        outputs: list[np.ndarray] = [new_output(kind) if y is None else y for y, kind in kinds]
+        for runner, size in self.pieces:
+            rows, start = slice(start, start + size), start + size
+            cut = [
+                x[rows] if is_cut else x for x, is_cut in zip(inputs, self.is_batched, strict=True)
+            ]
+            runner.run(cut, [y[rows] for y in outputs], workspace)
+        return outputs
+
+
+Plan = Whole | InPieces
