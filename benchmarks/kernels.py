@@ -13,11 +13,11 @@ import tvm
 from layers import CPU_LAYERS
 from publish import publish, ratio_chart
 from tvm import relax, te
+from tvm_threads import use_threads
 
 import tvm_passes
 from tvm_passes import ops
 from tvm_passes.compare import peers, timing
-from tvm_passes.runtime.threads import use_threads
 
 HOST = tvm_passes.target("host")
 OURS, STOCK, TORCH, LIMIT = "tvm-passes", "Stock TVM", "PyTorch", "Memory"

@@ -20,10 +20,10 @@ from publish import publish
 from tvm import relay
 from tvm.contrib import graph_executor
 from tvm.relay import testing
+from tvm_threads import use_threads
 
 import tvm_passes
 from tvm_passes.compare import timing
-from tvm_passes.runtime.threads import use_threads
 
 # Relay's importer and exporter want a module that onnx has since dropped.
 _TYPES = {k: onnx.helper.tensor_dtype_to_np_dtype(k) for k in onnx.helper.get_all_tensor_dtypes()}

@@ -9,12 +9,12 @@ import tvm
 from layers import CPU_LAYERS
 from numpy.lib.stride_tricks import sliding_window_view
 from tvm import te, topi
+from tvm_threads import use_threads
 
 import tvm_passes
 from tvm_passes import ops
 from tvm_passes._tvm import HAS_RELAY
 from tvm_passes.compare import timing
-from tvm_passes.runtime.threads import use_threads
 
 HOST = tvm_passes.target("host")
 OURS, STOCK = "TE schedule", "Stock TVM"

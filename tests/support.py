@@ -75,10 +75,15 @@ def onnx_report(proto, **options):
     return explain(model, ValueInfo(model, signature_of(model)), Options(**options))
 
 
+def bytecode(compiled):
+    if isinstance(compiled, tvm_passes.Model):
+        compiled = relax.VMExecutable(compiled._latest.executable.module())
+    return compiled.as_text()
+
+
 def kernels(compiled):
     """The kernels that a `Model` or an executable calls, in order, less prefix and number."""
-    executable = compiled._latest.content() if isinstance(compiled, tvm_passes.Model) else compiled
-    lines = (line.split() for line in executable.as_text().splitlines())
+    lines = (line.split() for line in bytecode(compiled).splitlines())
     names = (words[1] for words in lines if words[:1] == ["call"])
     return [
         name.removeprefix("tvm_passes_").rstrip("0123456789")

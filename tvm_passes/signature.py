@@ -132,7 +132,7 @@ class Signature:
     def with_each(self, shapes: InputShapes | None) -> list[Signature]:
         """One for each distinct set of shapes, in their order. Several must all be fixed."""
         if shapes is None or isinstance(shapes, Mapping):
-            return [self.with_shapes(shapes or {})]
+            return [self.with_shapes({} if shapes is None else shapes)]
         if not isinstance(shapes, list | tuple) or not shapes:
             raise Error(_NOT_SHAPES)
         if len(shapes) > limits.SHAPES:

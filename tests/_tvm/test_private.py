@@ -2,13 +2,13 @@
 and the test's name is that of the function in `tvm_passes/_tvm` to mend."""
 
 import ctypes
-import os
 import subprocess
-from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
 import tvm
+import tvm_ffi
 from onnx import helper
 from tvm import relax
 
@@ -35,22 +35,28 @@ def doubling(dtype="float32"):
     return tvm.IRModule({"double": code.function().with_attr("global_symbol", "double")})
 
 
-def test_resize_pool_and_pool_size():
-    def sizes():
-        cpus = os.sched_getaffinity(0)
-        for count in min(len(cpus), 2), 1:
-            runtime.resize_pool(count, cpus)
-            assert runtime.pool_size() == count
-        assert os.sched_getaffinity(0) == cpus
-
-    ThreadPoolExecutor(1).submit(sizes).result()
+def test_bytes_of():
+    tensor = tvm.runtime.tensor(X.astype("float16"))
+    assert (content := runtime.bytes_of(tensor)).tobytes() == X.astype("float16").tobytes()
+    tensor.copyfrom(np.zeros(6, "float16"))
+    assert not content.any()
 
 
-def test_release_idle_memory():
-    executable = tvm.compile(lowered(lambda x: relax.op.nn.relu(x)), LLVM, relax_pipeline=None)
-    run_main(executable, X)
-    runtime.release_idle_memory()
-    np.testing.assert_array_equal(run_main(executable, X), X.clip(0))
+def test_from_llvm_ir():
+    module = codegen.from_llvm_ir(
+        """define i32 @__tvm_ffi_seven(ptr %self, ptr %args, i32 %count, ptr %result) {
+          store {i32, i64} {i32 1, i64 7}, ptr %result
+          ret i32 0
+        }"""
+    )
+    assert module["seven"]() == 7
+
+
+def test_load_library(tmp_path):
+    tir.build(doubling(), LLVM).export_library(path := str(tmp_path / "double.so"))
+    runtime.load_library(path)["double"](x := tvm.runtime.tensor(X[:1]))
+    assert x.numpy() == 2 * X[0]
+    assert path not in Path("/proc/self/maps").read_text()
 
 
 def test_host_features():
@@ -97,16 +103,37 @@ def test_fresh_outputs(target):
         return relax.Tuple([op.exp(x), x, const(X), twice, twice, reshaped, op.reshape(x, [2, 3])])
 
     main = lowered(outputs, tvm_passes.target(target))["main"]
-    assert private.fresh_outputs(main, 7) == (0, 5)
-    assert private.fresh_outputs(main, 6) == ()
+    assert list(private.fresh_outputs(main, 7)) == [0, 5]
+    assert private.fresh_outputs(main, 6) == {}
 
 
-def test_relinked(capfd):
+def test_with_bytecode_and_renamed(capfd):
     module = lowered(lambda x: x * const(X))
-    run_main(executable := tvm.compile(module, LLVM, relax_pipeline=None), X)
-    codegen.serialized(again := private.relinked(module, executable, LLVM))
+    names = {var: tvm.ir.GlobalVar(f"{var.name_hint}_0") for var in module.get_global_vars()}
+    functions = {names[var]: private.renamed(module[var], var, names) for var in names}
+    main = {(var := names[module.get_global_var("main")]): functions.pop(var)}
+    kernels = [tir.build(tvm.IRModule(functions), LLVM)]
+    to_run, to_save = (private.with_bytecode(tvm.IRModule(main), kernels, {}, LLVM) for _ in "12")
+    y = relax.VirtualMachine(to_run, tvm.cpu())["main_0"](tvm.runtime.tensor(X))
+    np.testing.assert_array_equal(y.numpy(), X * X)
+    codegen.serialized(to_save)
     assert not capfd.readouterr().err
-    np.testing.assert_array_equal(run_main(relax.VMExecutable(again), X), X * X)
+
+
+def test_view_of():
+    x = relax.Var("x", relax.TensorType([6], "float32"))
+    view = private.view_of(x, relax.ShapeExpr([2]), x, x).op.global_symbol
+    y = tvm.get_global_func(view)(tvm.runtime.tensor(X), tvm_ffi.Shape([2]), "float32", 8)
+    np.testing.assert_array_equal(y.numpy(), X[2:4])
+
+
+def test_external_modules():
+    kernels, constant = tir.build(doubling(), LLVM), tvm.runtime.tensor(X)
+    attrs = {"external_mods": [kernels], "const_name_to_constant": {"c": constant}}
+    (found,), constants = private.external_modules(tvm.IRModule(attrs=attrs).attrs)
+    assert found.same_as(kernels)
+    assert list(constants) == ["c"]
+    assert private.external_modules(tvm.IRModule().attrs) == ([], {})
 
 
 def test_sequence():

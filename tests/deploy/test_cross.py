@@ -94,7 +94,7 @@ def test_libraries_for_other_boards_link(profile, family, tmp_path):
 def test_a_library_for_32_bit_arm_converts_64_bit_integers_with_the_abis_helpers():
     net = Net(dtype=np.int64)
     model = tvm_passes.compile(net.model(net.op("Cast", net.input(3), to=1)), "armv7")
-    assert "__aeabi_l2f" in model._latest.module.imports[0].inspect_source("s")
+    assert "__aeabi_l2f" in model._latest.executable.parts[0].module.inspect_source("s")
 
 
 def test_a_library_that_zig_linked_loads_unless_it_is_cut_short(tmp_path, monkeypatch):
@@ -118,7 +118,7 @@ def test_a_library_with_no_kernel_is_for_the_board_too(tmp_path):
 
 def test_android_compiles_and_linking_asks_for_the_ndk(tmp_path, monkeypatch):
     model = tvm_passes.compile(MODEL, "android-arm64")
-    (code,) = model._latest.module.imports
+    (code,) = (part.module for part in model._latest.executable.parts)
     code.write_to_file(str(tmp_path / "kernels.o"))
     assert elf_machine(tmp_path / "kernels.o") == ELF_MACHINES["aarch64"]
     assert re.search('target triple = "aarch64.*android24"', code.inspect_source("ll"))

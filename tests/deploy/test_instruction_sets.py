@@ -13,8 +13,15 @@ from tests.deploy.support import bundle_of, check
 from tests.support import inputs_for
 from tvm_passes._tvm.codegen import host_features
 from tvm_passes.compare.net import Net
-from tvm_passes.deploy import cpu, device, instruction_sets, library, toolchain
+from tvm_passes.deploy import (
+    cpu,
+    device,
+    instruction_sets,
+    this_cpu,
+    toolchain,
+)
 from tvm_passes.deploy.bundle import cpu_check
+from tvm_passes.runtime import loader
 
 A72, A76 = 0x8FB, 0x119FFB
 """AT_HWCAP, as qemu gives it."""
@@ -57,7 +64,7 @@ def machine(arch, hwcap, hwcap2=0, release="6.12.0-rpi", hwprobe=None):
     libc = mock.Mock(syscall=syscall)
     libc.getauxval.side_effect = {16: hwcap, 26: hwcap2}.get
     with (
-        mock.patch.object(cpu, "_here", return_value=arch),
+        mock.patch.object(this_cpu, "architecture", return_value=arch),
         mock.patch("platform.release", return_value=release),
         mock.patch("ctypes.CDLL", return_value=libc),
     ):
@@ -68,9 +75,13 @@ def test_a_pi_4_refuses_to_load_a_pi_5s_library(tmp_path):
     tvm_passes.compile(small(), "raspberry-pi-5").save(path := tmp_path / "model.so")
     with machine("aarch64", A72), pytest.raises(tvm_passes.Error, match="lacks: dotprod, fullfp16"):
         tvm_passes.load(path)
-    with machine("aarch64", A76), mock.patch("tvm.runtime.load_module") as loader:
-        library.read(path)
-    loader.assert_called_once()
+    with (
+        machine("aarch64", A76),
+        mock.patch.object(loader, "the_pool"),
+        mock.patch.object(loader, "_loaded") as load_code,
+    ):
+        tvm_passes.load(path)
+    load_code.assert_called_once()
 
 
 @pytest.mark.parametrize(
@@ -91,7 +102,7 @@ def test_a_pi_4_refuses_to_load_a_pi_5s_library(tmp_path):
 def test_what_a_kernel_reports(profile, more, here, lacking):
     target = with_features(profile, *more)
     with machine(*here):
-        assert cpu.lacking(cpu.features(target)) == lacking
+        assert this_cpu.lacking(cpu.features(target)) == lacking
         assert cpu.runs_here(target) == (not lacking)
 
 
@@ -188,3 +199,10 @@ def test_a_32_bit_bundles_c_would_reach_its_check_on_a_pi_1(tmp_path):
     assembly = (tmp_path / "run.s").read_text()
     assert re.findall(r"\.(?:cpu|fpu)\s+(\S+)", assembly) == ["arm1176jzf-s", "vfpv2"]
     assert "dmb" in assembly
+
+
+def test_glibc_and_llvm_agree_on_this_cpu():
+    usable, present = instruction_sets.usable_on_x86(), host_features()
+    assert "sse2" in usable
+    assert all(present[name] for name in usable)
+    assert {name for name in ("avx2", "fma", "avx512f", "lzcnt") if present[name]} <= usable

@@ -1,5 +1,7 @@
+import os
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
@@ -9,9 +11,9 @@ import pytest
 import tvm_passes
 from tests import reference
 from tests.support import assert_close, inputs_for
+from tvm_passes._tvm import codegen
 from tvm_passes.compare.net import Net
-from tvm_passes.deploy import cpu
-from tvm_passes.deploy.library import Unlinked
+from tvm_passes.deploy import library, this_cpu
 
 
 def network(seed):
@@ -67,6 +69,55 @@ def test_saving_over_a_loaded_library_gives_the_new_model(saved, tmp_path, capfd
     assert capfd.readouterr().err == ""
 
 
+def test_a_library_that_is_written_over_is_an_error_and_one_that_is_touched_is_not(saved, tmp_path):
+    (path := tmp_path / "model.so").write_bytes(saved.read_bytes())
+    model = tvm_passes.load(path)
+    os.utime(path, (0, 0))
+    assert_computes(model, ONNX)
+    tvm_passes.compile(network(1)).save(tmp_path / "new.so")
+    for content in (tmp_path / "new.so").read_bytes(), b"":
+        path.write_bytes(content)
+        for use in partial(model.run, INPUTS), partial(model.save, tmp_path / "copy.so"):
+            with pytest.raises(tvm_passes.Error, match="written over while its model was in use"):
+                use()
+    assert not (tmp_path / "copy.so").exists()
+
+
+def test_weights_are_mapped_even_from_a_stripped_library_and_go_with_the_model(saved, tmp_path):
+    subprocess.check_call(["strip", "-o", path := tmp_path / "stripped.so", saved])
+    descriptors, maps = os.listdir("/proc/self/fd"), Path("/proc/self/maps")
+    assert_computes(model := tvm_passes.load(path), ONNX)
+    assert str(path) in maps.read_text()
+    assert all(weight.file for weight in model._latest.weights.values())
+    del model
+    assert str(path) not in maps.read_text()
+    assert len(os.listdir("/proc/self/fd")) <= len(descriptors)
+
+
+def test_loading_needs_no_compiler_and_one_can_follow(saved, tmp_path):
+    code = """
+import sys, numpy, tvm_passes
+model, x = tvm_passes.load(sys.argv[1]), numpy.load("x.npy")
+numpy.save("y.npy", model.run({'é"x': x})[0])
+print({"tvm", "tvm_ffi", "onnx", "torch"} & set(sys.modules))
+print("libtvm_compiler" in open("/proc/self/maps").read())
+import tvm
+print(tvm.relax.get_pipeline("tvm_passes").info.name)
+print((model.run({'é"x': x})[0] == numpy.load("y.npy")).all())
+"""
+    np.save(tmp_path / "x.npy", *INPUTS.values())
+    printed = subprocess.check_output([sys.executable, "-c", code, saved], cwd=tmp_path, text=True)
+    assert printed.split() == ["set()", "False", "tvm_passes", "True"]
+    assert_close(np.load(tmp_path / "y.npy"), reference.evaluate(ONNX, INPUTS)[0])
+
+
+def test_a_library_with_an_unknown_direct_version_runs_through_main(saved, tmp_path):
+    content = saved.read_bytes().replace(b'"direct": {"version": 1', b'"direct": {"version": 9')
+    (path := tmp_path / "model.so").write_bytes(content)
+    assert_computes(model := tvm_passes.load(path), ONNX)
+    assert not model._latest.weights
+
+
 def test_a_library_from_the_first_release_still_opens():
     """`format1.so` is `ONNX`, saved for plain x86-64 and stripped. It is never made again."""
     model = tvm_passes.load(Path(__file__).with_name("format1.so"))
@@ -84,9 +135,10 @@ def test_a_library_from_the_first_release_still_opens():
             lambda b: b.replace(b"tvm_passes_format", b"someone_elses_key"),
             "not saved by tvm-passes",
         ),
-        (lambda b: b.replace(b'_format": 1', b'_format": 2'), "format 2.*upgrade"),
+        (lambda b: b.replace(b'_format": 1', b'_format": 3'), "format 3.*upgrade"),
         (lambda b: b.replace(b'"tvm_version": "0', b'"tvm_version": "9'), "needs TVM 9"),
         (lambda b: b.replace(b'"architecture": "', b'"architecture":"m'), "compiled for m"),
+        (lambda b: b.replace(b'"size": ', b'"size":9'), "weights are not where"),
     ],
 )
 def test_a_library_that_cannot_run_is_refused(saved, tmp_path, damage, message):
@@ -98,7 +150,10 @@ def test_a_library_that_cannot_run_is_refused(saved, tmp_path, damage, message):
 def test_a_cpu_without_the_instructions_refuses_to_load_or_run(tmp_path):
     model = tvm_passes.compile(ONNX, target="x86-64-v4")
     model.save(tmp_path / "wide.so")
-    with mock.patch.object(cpu, "host_features", return_value={"avx512f": False}):
+    with (
+        mock.patch.object(this_cpu, "usable_on_x86", return_value=set()),
+        mock.patch.object(codegen, "host_features", return_value={"avx512f": False}),
+    ):
         with pytest.raises(tvm_passes.Error, match="lacks: avx512f"):
             tvm_passes.load(tmp_path / "wide.so")
         with pytest.raises(tvm_passes.Error, match="lacks: avx512f"):
@@ -119,7 +174,7 @@ def test_a_failed_save_leaves_the_old_file(tmp_path):
 
     (path := tmp_path / "model.so").write_text("old")
     with (
-        mock.patch.object(Unlinked, "link", half_written),
+        mock.patch.object(library, "link", half_written),
         pytest.raises(tvm_passes.Error, match="the disk is full"),
     ):
         tvm_passes.compile(ONNX).save(path)

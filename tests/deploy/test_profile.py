@@ -6,7 +6,7 @@ import tvm
 from tests.support import check
 from tvm_passes import Error
 from tvm_passes.compare.net import Net
-from tvm_passes.deploy import cpu, toolchain
+from tvm_passes.deploy import cpu, this_cpu, toolchain
 from tvm_passes.deploy.profile import resolve, shipped
 from tvm_passes.kernels.cpu.machine import Machine
 
@@ -21,7 +21,7 @@ def test_older_instruction_sets_give_the_same_results(target):
 
 
 def test_the_host_target_leaves_out_what_a_hypervisor_hides():
-    with mock.patch.object(cpu, "host_features", return_value={"avx": False}):
+    with mock.patch.object(this_cpu, "lacking", return_value=["avx"]):
         assert Machine.of(resolve("host")).vector_bytes == 16
 
 

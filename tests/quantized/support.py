@@ -154,4 +154,4 @@ def is_tie(real, scale):
 
 
 def calls(compiled):
-    return compiled._build_for(compiled._signature).calls
+    return compiled._latest.calls

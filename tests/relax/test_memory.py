@@ -1,7 +1,5 @@
 """The arena, the concats and slices that are views of it, and batches that are taken in slices."""
 
-import re
-
 import numpy as np
 import pytest
 import tvm
@@ -13,7 +11,16 @@ from tvm.script import tirx as T
 import tvm_passes
 from tests import strategies
 from tests.reference import windows
-from tests.support import assert_close, check, const, function_of, kernels, layers, run_main
+from tests.support import (
+    assert_close,
+    bytecode,
+    check,
+    const,
+    function_of,
+    kernels,
+    layers,
+    run_main,
+)
 from tvm_passes.compare.net import Net
 
 
@@ -91,16 +98,15 @@ def test_any_graph_of_concats_and_slices(steps, shape, machine):
     check(net.model(*dict.fromkeys([*outputs, values[-1]])), machine=machine)
 
 
-def allocations(compiled):
-    return re.findall(r"call +vm.builtin.alloc_storage", compiled._latest.content().as_text())
-
-
-def test_a_call_allocates_one_arena_and_its_outputs():
+def test_a_call_is_given_one_arena_and_its_outputs_and_allocates_nothing():
     net = Net()
     x = net.input(1, 3, 12, 12)
     for width in 16, 48, 32, 64, 16:
         x = net.conv(x, width, 3)
-    assert len(allocations(check(net.model(x, net.classifier(x, 4))))) == 1 + 2
+    compiled = check(net.model(x, net.classifier(x, 4)))
+    direct = compiled._latest.manifest.entries[0].direct
+    assert (len(direct.storages), direct.given) == (1, (0, 1))
+    assert "alloc_storage" not in bytecode(compiled)
 
 
 def test_a_kernel_that_works_in_place_on_a_slice_leaves_the_whole_alone():

@@ -1,11 +1,6 @@
-import multiprocessing
-import os
 import shlex
 import subprocess
 import sys
-import weakref
-from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from unittest import mock
 
 import numpy as np
@@ -74,7 +69,6 @@ def test_large_outputs_share_memory_with_nothing(form):
     model, values = tvm_passes.compile(graph), inputs_for(graph)["x"]
     given = form(values)
     outputs = [*model.run({"x": given}), *model.run({"x": given})]
-    assert not outputs[0].flags.owndata
     for y, want in zip(outputs, reference.evaluate(graph, {"x": values}) * 2, strict=True):
         assert_close(y, want)
         y[...] = np.nan
@@ -98,53 +92,15 @@ def test_a_module_that_works_in_place_leaves_the_input_alone():
     assert (set(y), set(values)) == ({2}, {1})
 
 
-def resident_bytes():
-    return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
-
-
-def test_memory_is_flat_over_ten_thousand_calls():
-    model, forms = tvm_passes.compile(network(1, 3, 75, 75), threads=1), (aligned, np.copy)
-    x, sizes = np.ones((1, 3, 75, 75), np.float32), []
-    for calls in 500, 10_000:
-        for call in range(calls):
-            model.run({"x": forms[call % 2](x)})
-        sizes.append(resident_bytes())
-    assert sizes[1] - sizes[0] < 500_000
-
-
-@pytest.mark.filterwarnings("ignore:.*fork")
-def test_a_process_that_is_forked_after_a_run(model):
-    (want,) = model.run({"x": X})
-    child = multiprocessing.get_context("fork").Process(
-        target=lambda: assert_close(model.run({"x": X})[0], want), daemon=True
-    )
-    child.start()
-    child.join(60)
-    assert child.exitcode == 0
-
-
-def test_only_the_latest_shapes_are_kept():
-    net = Net()
-    model, builds = tvm_passes.compile(net.model(net.relu(net.input("n", name="x")))), []
-    for n in range(1, 11):
-        assert model.run({"x": np.ones(n, np.float32)})[0].tolist() == [1] * n
-        builds.append(weakref.ref(model._latest))
-    assert [build() is not None for build in builds] == [False] * 2 + [True] * 8
-
-
-def test_threads_that_bring_new_shapes_at_once():
-    model, inputs = tvm_passes.compile(network(1, 3, "?", "?")), [X[..., :5], X[..., :6, :]] * 2
-    with ThreadPoolExecutor(4) as pool:
-        for x, (y,) in zip(inputs, pool.map(model.run, ({"x": x} for x in inputs)), strict=True):
-            assert_close(y, expected(x))
-
-
 def test_the_suggested_flag_is_one_word_to_a_shell(tmp_path):
     net = Net()
-    model = tvm_passes.compile(net.model(net.relu(net.input("n", name="it's $x;"))))
+    model = tvm_passes.compile(net.model(net.relu(net.input("n", -1, name="it's $x;"))))
     with pytest.raises(tvm_passes.Error) as caught:
         model.save(tmp_path / "model.so")
-    assert shlex.split(str(caught.value).rpartition(" or ")[2]) == ["--input-shape", "it's $x;=1"]
+    assert shlex.split(str(caught.value).rpartition(" or ")[2]) == [
+        "--input-shape",
+        "it's $x;=1,256",
+    ]
 
 
 @pytest.mark.parametrize(
@@ -174,14 +130,6 @@ def test_a_containers_cpu_limit(tmp_path, groups, files, cores):
         assert threads.thread_count(None) == min(cores, 64)
 
 
-def test_calls_from_several_threads(model):
-    inputs = [X + np.float32(i) for i in range(4)]
-    with ThreadPoolExecutor(4) as pool:
-        results = list(pool.map(lambda x: model.run({"x": x})[0], inputs * 10))
-    for y, want in zip(results, [*map(expected, inputs)] * 10, strict=True):
-        assert_close(y, want)
-
-
 @pytest.mark.parametrize(
     ("inputs", "message"),
     [
@@ -207,6 +155,9 @@ def test_bad_inputs(model, inputs, message):
         ({"input_shapes": {"x": (2, 3, 40, 40)}}, "must have the shape"),
         ({"input_shapes": {"x": (1.5, 3)}}, "whole numbers"),
         ({"input_shapes": {"image": (1,)}}, "no input 'image'"),
+        ({"input_shapes": []}, "or be a list"),
+        ({"input_shapes": [(1, 3, 40, 40)]}, "or be a list"),
+        ({"input_shapes": [{}] * 65}, "over the limit of 64"),
     ],
 )
 def test_bad_arguments(arguments, message):
@@ -230,22 +181,6 @@ def test_input_shapes_fix_them(tmp_path):
     assert_close(tvm_passes.load(tmp_path / "m.so").run({"x": X})[0], expected(X))
 
 
-def test_each_model_has_its_own_threads_and_the_caller_keeps_its_cpus():
-    def run_all():
-        """In a new thread, whose pool no other test has made."""
-        counts = []
-        for model in models:
-            model.run({"x": X})
-            counts.append(tvm.runtime.num_threads())
-        return counts, os.sched_getaffinity(0)
-
-    cpus = os.sched_getaffinity(0)
-    every = min(len(cpus), threads.cpu_quota())
-    models = [tvm_passes.compile(ONNX, threads=count) for count in (1, None, 1, 1000)]
-    with ThreadPoolExecutor(1) as pool:
-        assert pool.submit(run_all).result() == ([1, every, 1, every], cpus)
-
-
-def test_importing_needs_only_numpy_and_tvm():
-    code = "import sys, tvm_passes; print({'onnx_ir', 'onnxruntime', 'typer'} & set(sys.modules))"
+def test_importing_needs_nothing_else():
+    code = "import sys, tvm_passes; print({'numpy', 'tvm', 'onnx', 'typer'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"

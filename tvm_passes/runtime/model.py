@@ -58,16 +58,26 @@ class Model:
         targets = None if out is None else checks.writable(out, names)
         with reported_as("the model failed to run"):
             plan = self._code.plan(tuple(tuple(x.shape) for x in arrays))
+            if any(type(x) is not np.ndarray for x in arrays):
+                self._check_gpu_inputs(arrays, targets)
             if targets is None:
                 return self._run(plan, arrays, (None,) * len(names))
             self._run_into(plan, arrays, targets, names)
         return list(out or ())
 
+    def _check_gpu_inputs(self, arrays: Sequence[Any], targets: object) -> None:
+        pairs = zip(self._signature.inputs, arrays, strict=True)
+        where = next(
+            f"input {p.name!r} is on {x.device}" for p, x in pairs if type(x) is not np.ndarray
+        )
+        if not (self._latest and self._latest.manifest.gpu):
+            raise Error(f"{where}, and the model runs on cpu")
+        if targets is not None:
+            raise Error(f"{where}, and out is for arrays in the CPU's memory")
+
     def _run_into(
         self, plan: Plan, arrays: list[Any], targets: list[np.ndarray], names: Sequence[str]
     ) -> None:
-        if not all(isinstance(x, np.ndarray) for x in arrays):
-            raise Error("out is for arrays in the CPU's memory, and an input is on a GPU")
         checks.check_fit(targets, kinds := plan.outputs, names)
         for i, x in enumerate(arrays):
             if any(np.may_share_memory(x, y) for y in targets):
