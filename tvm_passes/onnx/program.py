@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from typing import Any
 
 import onnx_ir as ir
@@ -17,6 +18,7 @@ from .checks import check_operators
 from .importer import to_relax
 from .operator_form import to_qdq
 from .read import Source, read, signature_of
+from .rows import why_rows_mix
 from .value_info import ValueInfo
 
 
@@ -41,6 +43,9 @@ class OnnxProgram:
         if self._has_exact_outputs:
             _check_outputs(self._model.graph, module["main"].ret_ty)
         return module, report
+
+    def why_rows_mix(self, signature: Signature, batched: Collection[str]) -> str | None:
+        return why_rows_mix(self._model, signature, batched)
 
 
 def _check_outputs(graph: ir.Graph, result: Any) -> None:
