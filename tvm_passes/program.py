@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
+from collections.abc import Collection
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Protocol
@@ -27,6 +28,14 @@ class Program(Protocol):
 
     def folded(self, signature: Signature, options: Options) -> tuple[tvm.IRModule, Report]:
         """The model for the fixed shapes of `signature`, with its BatchNorms folded."""
+
+    def why_rows_mix(self, signature: Signature, batched: Collection[str]) -> str | None:
+        """Why a batch may not be run in pieces, as a clause, or None if it is proved that it may.
+
+        Only axis 0 of the `batched` inputs is open in `signature`, and it is one size N for all.
+        The proof is that for every N each output has N rows of one fixed shape, and that row i is
+        always the same function of row i of those inputs, and of the whole of the others.
+        """
 
 
 def read_program(source: Any) -> Program:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from typing import Any
 
 import tvm
@@ -14,6 +15,7 @@ from ..signature import Input, Signature
 from .batch_norm import rewrite_batch_norms
 from .graph import Graph, rule_pass
 from .params import bind_attached_params
+from .rows import why_rows_mix
 from .values import dtype, ints
 
 
@@ -43,6 +45,9 @@ class RelaxProgram:
         if sizes:
             module["main"] = module["main"].bind_symbolic_vars(sizes)
         return rewrite_batch_norms(module, options)
+
+    def why_rows_mix(self, signature: Signature, batched: Collection[str]) -> str | None:
+        return why_rows_mix(self._module["main"], signature, batched)
 
 
 def _on_copies(graph: Graph, var: relax.Var) -> relax.Expr | None:
