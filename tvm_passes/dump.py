@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import os
 import shutil
 from collections import defaultdict
@@ -36,11 +37,18 @@ class Dump:
         self.folder = folder
         self.texts: dict[str, str] = {}
         self._phases: dict[str, int] = {}
+        self.prefix = ""
+
+    def of_shape(self, number: int, count: int) -> Dump:
+        """Adds to the same dump. Of several shapes, each has its number before its file names."""
+        part = copy.copy(self)
+        part.prefix = f"shape{number}-" if count > 1 else ""
+        return part
 
     def phase(self, name: str, module: tvm.IRModule) -> None:
         """A phase that is run again, to fit a budget, replaces its earlier text."""
         number = self._phases.setdefault(name, len(self._phases) + 1)
-        self.texts[f"{number}-{name}.py"] = module.script()
+        self.texts[f"{self.prefix}{number}-{name}.py"] = module.script()
 
     def kernels(
         self, module: tvm.IRModule, calls: Sequence[KernelCall], target: Target, for_bundle: bool
@@ -48,11 +56,11 @@ class Dump:
         """Each kernel is generated once more by itself: in a module, its parts have no names."""
         named = {var.name_hint: func for var, func in module.functions_items()}
         funcs = {name: func for name, func in named.items() if isinstance(func, tir.PrimFunc)}
-        self.texts["plans.txt"] = "".join(_plans(list(funcs), calls))
+        self.texts[f"{self.prefix}plans.txt"] = "".join(_plans(list(funcs), calls))
         for number, (name, func) in enumerate(sorted(funcs.items())):
             stem = name if len(name) <= _LONGEST_NAME else f"{name[:_LONGEST_NAME]}-{number}"
             for suffix, text in _code(name, func, target, for_bundle):
-                self.texts[stem + suffix] = text
+                self.texts[self.prefix + stem + suffix] = text
 
     def write(self) -> None:
         """In place of an earlier dump in the folder, whose other files are removed."""

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import tvm
@@ -16,7 +17,7 @@ from ._tvm.relax import fresh_outputs
 from .deploy import cpu, gpu
 from .deploy.bundle import Bundle, budget
 from .deploy.bundle.memory import Memory
-from .deploy.bundle.steps import Steps
+from .deploy.bundle.steps import Shared, Steps
 from .deploy.library import Manifest, Unlinked, with_manifest
 from .dump import Dump
 from .errors import reported_as
@@ -68,21 +69,36 @@ class Request:
         max_ram: int | None = None,
     ) -> tuple[Bundle, Report]:
         """As C that needs no runtime. Its arena has scratch for `threads` threads."""
-        folded, report = self.program.folded(self.signatures[0], self.options)
         backend, machine = Backend.of(self.target, self.precision), Machine.of(self.target)
-        count = threads or machine.cores
+        machine, count = replace(machine, cores=threads or machine.cores), len(self.signatures)
+        dumps = [self.dump and self.dump.of_shape(i, count) for i in range(count)]
+        order = _lead_first(self.signatures)
+        # Only the last is kept for another attempt, since each has a copy of the weights.
+        folded = lru_cache(1)(lambda i: self.program.folded(self.signatures[i], self.options))
+
+        def lower_shape(i: int, planner: Backend, shared: Shared) -> budget.Lowered:
+            module, report = folded(i)
+            with self._compiling():
+                request = replace(self, dump=dumps[i])
+                module, passes = Request._lowered(request, module, planner, True)
+                steps = Steps(module, self.signatures[i], shared, capacity)
+            report = joined(report, Report(warnings=passes.shape_warnings))
+            return budget.Lowered(steps, passes.calls, report, module if self.dump else None)
 
         def lower(device: Machine) -> budget.Draft:
-            module, passes = self._lowered(folded, replace(backend, device=device), True)
-            memory = Memory(Steps(module, self.signatures[0], count, capacity))
-            return budget.Draft(module, passes.calls, passes.shape_warnings, memory)
+            planner, shared = replace(backend, device=device), Shared(device.cores)
+            lowered = {i: lower_shape(i, planner, shared) for i in order}
+            shapes = [lowered[i] for i in range(count)]
+            return budget.Draft(shapes, Memory([shape.steps for shape in shapes], shared))
 
+        draft = budget.within(max_ram, machine, lower)
         with self._compiling():
-            draft = budget.within(max_ram, machine, lower)
             bundle = Bundle.of(draft.memory, self.target, name, self.precision)
-            if self.dump:
-                self.dump.kernels(draft.module, draft.calls, self.target, True)
-        return bundle, joined(report, Report(warnings=draft.warnings))
+            for dump, shape in zip(dumps, draft.shapes, strict=True):
+                if dump:
+                    dump.kernels(shape.module, shape.calls, self.target, True)
+        warnings = dict.fromkeys(text for i in order for text in draft.shapes[i].report.warnings)
+        return bundle, replace(draft.shapes[order[0]].report, warnings=tuple(warnings))
 
     def _lowered(
         self, module: tvm.IRModule, backend: Backend, for_bundle: bool
@@ -101,3 +117,10 @@ class Request:
         context = nullcontext() if is_watched else with_defaults({"tirx.disable_assert": True})
         with reported_as("TVM cannot compile the model"), self.target, context:
             yield
+
+
+def _lead_first(signatures: Sequence[Signature]) -> list[int]:
+    """Their numbers, with that of median size first: the others pack their weights as it does."""
+    sizes = [sum(math.prod(port.guess()) for port in each.inputs) for each in signatures]
+    lead = sorted(range(len(sizes)), key=sizes.__getitem__)[len(sizes) // 2]
+    return [lead, *(i for i in range(len(sizes)) if i != lead)]

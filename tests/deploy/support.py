@@ -34,10 +34,18 @@ def every_kernel(dtype="float32", seed=0):
 
 
 def bundle_of(
-    model, target="host", name="model", threads=None, capacity=None, max_ram=None, precision=None
+    model,
+    target="host",
+    name="model",
+    threads=None,
+    capacity=None,
+    max_ram=None,
+    precision=None,
+    shapes=None,
 ):
     program, target = read_program(model), tvm_passes.target(target)
-    request = Request(program, [program.signature], target, Options(), precision=precision)
+    signatures = program.signature.with_each(shapes)
+    request = Request(program, signatures, target, Options(), precision=precision)
     return request.bundle(name, threads, capacity, max_ram)[0]
 
 

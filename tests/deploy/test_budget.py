@@ -53,11 +53,11 @@ def measured_peak(bundle, folder):
 
 def test_a_budget_is_kept_by_giving_up_as_little_as_it_takes(tmp_path):
     full = within(None)
-    grown = full.memory.program.weights.transformed_bytes
+    grown = full.memory.weights.transformed_bytes
     assert grown > 15e6
     assert measured_peak(full, tmp_path) < full.memory.peak_bytes
     smaller = within(budget := full.memory.peak_bytes - 1)
-    assert 0 < smaller.memory.program.weights.transformed_bytes < grown
+    assert 0 < smaller.memory.weights.transformed_bytes < grown
     assert measured_peak(smaller, tmp_path) < smaller.memory.peak_bytes <= budget
 
 

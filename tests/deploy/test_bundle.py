@@ -102,7 +102,7 @@ def test_a_profile_that_turns_winograd_off_keeps_the_weights_as_small_in_memory(
     for value in "true", "false":
         (path := tmp_path / "p.toml").write_text(f'format = 1\ncpu = "native"\nwinograd = {value}')
         check(bundle := bundle_of(model, path), model, path)
-        sizes[value] = bundle.memory.program.weights.resident_bytes
+        sizes[value] = bundle.memory.weights.resident_bytes
     assert sizes["false"] == weights < sizes["true"] / 2
 
 

@@ -112,7 +112,7 @@ def test_a_bundle_that_was_written_before(folders):
 def test_the_capacity_is_what_the_model_proves(target):
     """On a 32-bit CPU, the sizes are still 64 bits wide."""
     bundle = bundle_of(FILTERED.model, target)
-    assert [(port.shown_shape, port.shape) for port in bundle.outputs] == [
+    assert [(port.shown_shape, port.shape) for port in bundle.shapes[0].outputs] == [
         *[("[10, 5]", (10, 5)), ("[10]", (10,)), ("[2, ?]", (2, 10)), ("[?]", (10,))],
         *[("[?]", (4,)), ("[90]", (90,)), ("[4]", (4,))],
     ]

@@ -31,7 +31,7 @@ def test_every_kernel_is_right_on_a_pi_5():
 @pytest.mark.parametrize("target", ["raspberry-pi-4", "raspberry-pi-5", "armv7", "riscv64"])
 def test_weights_are_halved_everywhere_and_only_a_pi_5_multiplies_them_so(target, tmp_path):
     bundle = bundle_of(model := layers(), target, threads=2, precision="float16")
-    assert bundle.memory.program.weights.resident_bytes < 0.55 * weight_bytes(model)
+    assert bundle.memory.weights.resident_bytes < 0.55 * weight_bytes(model)
     check(bundle, model, target, tolerance=3e-3)
     if "pi" in target:
         write(bundle, tmp_path, target)
@@ -52,6 +52,6 @@ def with_casts(model):
 @pytest.mark.parametrize("model", [layers("float16"), with_casts(layers())], ids=["all", "weights"])
 def test_a_model_that_is_float16_already_keeps_its_size(model):
     bundle = bundle_of(model, threads=2)
-    weights = bundle.memory.program.weights
+    weights = bundle.memory.weights
     assert weights.stored_bytes == weights.resident_bytes < 1.15 * weight_bytes(model)
     check(bundle, model)

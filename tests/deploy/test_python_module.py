@@ -70,6 +70,39 @@ def test_bad_inputs(module, inputs, problem):
         module.Model().run(inputs)
 
 
+def arrays_for(module):
+    return [np.full(port.shape, 7, port.dtype) for port in module.OUTPUTS]
+
+
+def test_the_callers_arrays_are_written_and_returned(module):
+    out = arrays_for(module)
+    out[0][:] = X
+    results = module.Model().run(INPUTS | {ODD: out[0]}, out=out)
+    assert [*map(id, results)] == [*map(id, out)]
+    np.testing.assert_array_equal(out[0], X + 1)
+    assert (out[1], out[2]) == (False, 2)
+
+
+@pytest.mark.parametrize(
+    ("spoil", "problem"),
+    [
+        (lambda y, a, b: y, "must be a list with an array for each"),
+        (lambda y, a, b: [y, a], "must be a list with an array for each"),
+        (lambda y, a, b: [y, True, b], "must be a numpy array, not bool"),
+        (lambda y, a, b: [y.astype(">f4"), a, b], "must be float32, not >f4"),
+        (lambda y, a, b: [y[1:], a, b], r"must have the shape \(256, 512\), not \(255"),
+        (lambda y, a, b: [y[::-1], a, b], "C-contiguous and writable"),
+        (lambda y, a, b: [np.broadcast_to(y, y.shape), a, b], "C-contiguous and writable"),
+        (lambda y, a, b: [y, a, np.ndarray((), "f2", y)], "overlap"),
+    ],
+)
+def test_bad_arrays_for_the_outputs_are_not_written(module, spoil, problem):
+    out = arrays_for(module)
+    with pytest.raises(module.Error, match=problem):
+        module.Model().run(INPUTS, out=spoil(*out))
+    assert (out[0] == 7).all()
+
+
 def test_closing_or_dropping_a_model_ends_its_threads(module):
     gc.collect()
     with mock.patch.object(

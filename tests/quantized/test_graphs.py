@@ -206,7 +206,7 @@ def test_a_model_with_only_its_weights_quantized_stores_them_as_bytes(dtype):
     )
     assert "winograd" in layers(net.check())
     bundle = bundle_of(net.built(), "raspberry-pi-4")
-    assert bundle.memory.program.weights.resident_bytes < 1.1 * (count + w.values.size)
+    assert bundle.memory.weights.resident_bytes < 1.1 * (count + w.values.size)
     net.assert_right(run(bundle, net.feeds, "raspberry-pi-4"))
 
 

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import shlex
 import shutil
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +17,7 @@ from ..files import temporary_folder
 from ..kernels.cpu.machine import notes
 from . import cpu, ssh
 from .bundle import Bundle
+from .bundle.ports import Port, Ports
 from .bundle.written import Written
 from .toolchain import Toolchain, debian_triple
 from .tools import call
@@ -72,28 +75,68 @@ def run(
     timed_runs: int = 0,
 ) -> tuple[list[np.ndarray], list[float]]:
     """The outputs, and the seconds of each timed run."""
-    given = {f"input{i}": x.tobytes() for i, x in enumerate(inputs)}
-    wanted = [f"output{i}" for i in range(len(bundle.outputs))]
-    command = ["./example", "-n", str(timed_runs), *given, *wanted]
-    if not device.is_remote:
-        command[1:1] = "-t", str(bundle.threads)
+    return run_each(bundle, toolchain, device, [inputs], timed_runs)[0]
+
+
+def run_each(
+    bundle: Bundle | Written,
+    toolchain: Toolchain,
+    device: Device,
+    input_sets: Sequence[Sequence[np.ndarray]],
+    timed_runs: int = 0,
+) -> list[tuple[list[np.ndarray], list[float]]]:
+    """`run` for each set of inputs. The program is built once, and sent to a board once."""
+    shapes = bundle.shapes
+    numbers = [_shape_number(shapes, inputs) for inputs in input_sets]
+    wanted = [
+        [f"output{i}-{k}" for i in range(len(shapes[0].outputs))] for k in range(len(numbers))
+    ]
+    threads = () if device.is_remote else ("-t", str(bundle.threads))
     what = f"the model failed to run {device.where}"
     with reported_as(what), temporary_folder() as folder:
         bundle.put_example(folder, toolchain, device.has_glibc)
-        for file, content in given.items():
-            (folder / file).write_bytes(content)
-        if device.is_remote:
-            results = ssh.exchange(what, device.prefix, folder, command, wanted)
-        else:
-            results = {"printed": call(what, [*device.prefix, *command], folder)}
-            results |= {file: (folder / file).read_bytes() for file in wanted}
-        # The example prints "MILLISECONDS" for each run, then "NAME: SIZE..." for each open output.
-        lines = results["printed"].splitlines()
-        shapes = ([*map(int, line.split()[1:])] for line in lines[timed_runs:])
-        outputs = [
-            np.frombuffer(results[file], port.dtype).reshape(
-                next(shapes) if port.open_axes else port.shape
-            )
-            for file, port in zip(wanted, bundle.outputs, strict=True)
+        commands = []
+        for k, (inputs, number) in enumerate(zip(input_sets, numbers, strict=True)):
+            given = [f"input{i}-{k}" for i in range(len(inputs))]
+            for file, x in zip(given, inputs, strict=True):
+                (folder / file).write_bytes(x.tobytes())
+            # The example of a bundle from an earlier release has one shape, and no such option.
+            shape = ("-s", str(number)) if number else ()
+            flags = *shape, *threads, "-n", str(timed_runs)
+            commands.append(["./example", *flags, *given, *wanted[k]])
+        files = _executed(what, device, folder, commands, [*chain.from_iterable(wanted)])
+        lines = iter(files["printed"].splitlines())
+        return [
+            _result(shapes[number].outputs, [files[name] for name in names], lines, timed_runs)
+            for number, names in zip(numbers, wanted, strict=True)
         ]
-        return outputs, [float(line) / 1e3 for line in lines[:timed_runs]]
+
+
+def _shape_number(shapes: Sequence[Ports], inputs: Sequence[np.ndarray]) -> int:
+    known, given = [[p.shape for p in ports.inputs] for ports in shapes], [x.shape for x in inputs]
+    if given not in known:
+        raise Error(f"the bundle has no function for inputs of the shapes {given}")
+    return known.index(given)
+
+
+def _executed(
+    what: str, device: Device, folder: Path, commands: list[list[str]], wanted: list[str]
+) -> dict[str, bytes]:
+    """The files `wanted`, and under "printed" what the commands print."""
+    if device.is_remote:
+        script = " && ".join(map(shlex.join, commands))
+        return ssh.exchange(what, device.prefix, folder, ["sh", "-c", script], wanted)
+    printed = b"".join(call(what, [*device.prefix, *command], folder) for command in commands)
+    return {"printed": printed} | {file: (folder / file).read_bytes() for file in wanted}
+
+
+def _result(
+    ports: Sequence[Port], contents: Sequence[bytes], lines: Iterator[bytes], timed_runs: int
+) -> tuple[list[np.ndarray], list[float]]:
+    """The example prints "MILLISECONDS" for each run, then "NAME: SIZE..." for each open output."""
+    seconds = [float(next(lines)) / 1e3 for _ in range(timed_runs)]
+    outputs = []
+    for port, content in zip(ports, contents, strict=True):
+        shape = [*map(int, next(lines).split()[1:])] if port.open_axes else port.shape
+        outputs.append(np.frombuffer(content, port.dtype).reshape(shape))
+    return outputs, seconds

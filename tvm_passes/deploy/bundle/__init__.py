@@ -18,8 +18,8 @@ from .. import cpu
 from ..toolchain import Toolchain
 from . import cpu_check, names, source
 from .memory import Memory
+from .ports import Ports
 from .stages import Stage, generate
-from .steps import Port
 
 _FAMILIES = ("x86_64", "aarch64", "arm", "riscv64")
 _LIBRARIES = ("-pthread", "-lm")
@@ -52,22 +52,18 @@ class Bundle:
     _build: tempfile.TemporaryDirectory[str]
 
     @property
-    def inputs(self) -> list[Port]:
-        return self.memory.program.inputs
-
-    @property
-    def outputs(self) -> list[Port]:
-        return self.memory.program.outputs
+    def shapes(self) -> list[Ports]:
+        return [program.ports for program in self.memory.programs]
 
     @property
     def threads(self) -> int:
-        return self.memory.program.threads
+        return self.memory.threads
 
     @staticmethod
     def of(memory: Memory, target: Target, name: str, precision: str | None) -> Bundle:
         """Generate everything that needs no C compiler."""
-        program = memory.program
-        stages = dict.fromkeys(s.action for s in program.steps if isinstance(s.action, Stage))
+        actions = (step.action for program in memory.programs for step in program.steps)
+        stages = dict.fromkeys(action for action in actions if isinstance(action, Stage))
         symbols = {stage: f"{name}_stage{i}" for i, stage in enumerate(stages)}
         files = source.files(name, memory, symbols, target, precision) | cpu_check.files(target)
         with temporary_files(), ExitStack() as on_failure:
@@ -75,7 +71,7 @@ class Bundle:
             on_failure.enter_context(build)
             code = with_private_helpers(object_code(generate(symbols, target)))
             Path(build.name, "stages.o").write_bytes(code)
-            program.weights.write(Path(build.name, "weights.bin"))
+            memory.weights.write(Path(build.name, "weights.bin"))
             for file, text in files.items():
                 Path(build.name, file).write_text(text, "ascii")
             on_failure.pop_all()
@@ -96,11 +92,15 @@ class Bundle:
     def remarks(self, written: list[str]) -> Iterator[str]:
         """What a user should hear, once the files `written` are in place."""
         name = self.name
-        for port in self.outputs:
-            if port.open_axes:
-                shape = f"{port.shown_shape}, with a capacity of {list(port.shape)}"
-                yield f"Output {port.name!r} has a shape that depends on the data: {shape}"
-        if self.memory.program.sizes.is_capped:
+        for number, ports in enumerate(self.shapes):
+            if len(self.shapes) > 1:
+                inputs = ", ".join(f"{port.name} {port.shown_shape}" for port in ports.inputs)
+                yield f"{name}_run_{number} takes {inputs}"
+            for port in ports.outputs:
+                if port.open_axes:
+                    shape = f"{port.shown_shape}, with a capacity of {list(port.shape)}"
+                    yield f"Output {port.name!r} has a shape that depends on the data: {shape}"
+        if any(program.sizes.is_capped for program in self.memory.programs):
             yield "--capacity also limits sizes inside this model: above it, a run gives no outputs"
         module, script, _ = optional = names.optional_files(name)
         advice = (

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from ... import arena
 from ...errors import Error
-from .steps import Steps
+from .steps import Shared, Steps
 
 _MOST_BYTES = (2 << 30) - (64 << 20)
 """Code reaches its data by 32-bit offsets, and a 32-bit board has no more addresses."""
@@ -21,21 +23,26 @@ def thread_group_bytes(threads: int) -> int:
 
 
 class Memory:
-    def __init__(self, program: Steps) -> None:
-        self.program, weights = program, program.weights
-        lives = arena.lifetimes(step.blocks for step in program.steps)
-        self.offsets = arena.place(lives)
-        self.arena_bytes = thread_group_bytes(program.threads) + arena.end_of(self.offsets)
-        self.live_bytes = arena.peak({b: life for b, life in lives.items() if not b.is_scratch})
+    """A run leaves nothing in the arena, so each shape lays out the same arena in its own way."""
+
+    def __init__(self, programs: Sequence[Steps], shared: Shared) -> None:
+        self.programs, self.threads, self.weights = programs, shared.threads, shared.weights
+        lives = [arena.lifetimes(step.blocks for step in program.steps) for program in programs]
+        self.offsets = {block: at for each in lives for block, at in arena.place(each).items()}
+        self.arena_bytes = thread_group_bytes(self.threads) + arena.end_of(self.offsets)
+        tensors = ({b: life for b, life in each.items() if not b.is_scratch} for each in lives)
+        self.live_bytes = max(map(arena.peak, tensors))
         """The largest set of tensors alive at once, with no scratch: the arena is judged by it."""
-        if max(self.arena_bytes, weights.stored_bytes + weights.transformed_bytes) > _MOST_BYTES:
+        weight_bytes = self.weights.stored_bytes + self.weights.transformed_bytes
+        if max(self.arena_bytes, weight_bytes) > _MOST_BYTES:
             raise Error("a C bundle's weights, and its arena, must each be under 2 GB")
 
     @property
     def peak_bytes(self) -> int:
-        """A bound on the resident memory of a process that does nothing but run the model."""
-        program = self.program
-        ports = sum(port.size for port in (*program.inputs, *program.outputs))
-        stages = len({step.action for step in program.steps})
-        process = _PROCESS_BYTES + stages * _STAGE_BYTES + program.threads * _STACK_BYTES
-        return process + program.weights.peak_bytes(self.arena_bytes + ports)
+        """A bound on the resident memory of a process that does nothing but run the model. It has
+        one array for each input and output, with room for any shape."""
+        alike = zip(*(program.ports.all for program in self.programs), strict=True)
+        ports = sum(max(port.size for port in each) for each in alike)
+        stages = len({step.action for program in self.programs for step in program.steps})
+        process = _PROCESS_BYTES + stages * _STAGE_BYTES + self.threads * _STACK_BYTES
+        return process + self.weights.peak_bytes(self.arena_bytes + ports)

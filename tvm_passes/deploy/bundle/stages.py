@@ -14,6 +14,7 @@ from typing import Any
 import tvm
 from tvm import tirx as tir
 from tvm.target import Target
+from tvm_ffi import structural_equal, structural_hash
 
 from ..._tvm import PrimFunc
 from ..._tvm.codegen import c_functions
@@ -89,6 +90,26 @@ def split(kernel: PrimFunc) -> list[Stage]:
                     shared.append(allocation.buffer)
         stages.append(_stage(kernel, tir.stmt_seq(*own, *run), tasks, shared))
     return stages
+
+
+class Kernels:
+    """Those of a bundle. Equal kernels have the same stages, so their code is generated once."""
+
+    def __init__(self) -> None:
+        self._by_hash: dict[int, list[tuple[PrimFunc, list[Stage]]]] = {}
+
+    def add(self, kernel: PrimFunc) -> tuple[PrimFunc, list[Stage]]:
+        """The first kernel to equal this one, and the stages, which are in that one's variables."""
+        if _size_variables(kernel):
+            # These may be the variables of one `main`, which mean nothing in another.
+            return kernel, split(kernel)
+        kernel = kernel.without_attr("global_symbol")
+        alike = self._by_hash.setdefault(structural_hash(kernel), [])
+        for known in alike:
+            if structural_equal(known[0], kernel):
+                return known
+        alike.append((kernel, split(kernel)))
+        return alike[-1]
 
 
 def _stage(kernel: PrimFunc, body: Any, tasks: int, shared: list[Any]) -> Stage:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import numpy as np
@@ -12,33 +12,17 @@ import tvm
 from tvm import relax
 from tvm import tirx as tir
 
-from ..._tvm import Analyzer, Expr, index
+from ..._tvm import Analyzer, Expr, PrimFunc, index
 from ..._tvm.nodes import calls_runtime, map_nodes, operator
 from ...arena import ALIGNMENT, Block
 from ...errors import Error
 from ...kernels.cpu.conv.transforms import TRANSFORMED
 from ...signature import Signature
 from ...sizes import size_in_bytes
+from .ports import Port, Ports
 from .sizes import Size, Sizes
-from .stages import Stage, split
+from .stages import Kernels, Stage
 from .weights import Constant, Weights
-
-
-@dataclass(frozen=True, eq=False)
-class Port:
-    """An input or an output, in the caller's memory."""
-
-    name: str
-    dtype: str
-    shape: tuple[int, ...]
-    size: int
-    open_axes: tuple[int, ...] = ()
-    """Those whose size depends on the data. `shape` and `size` are then the capacity."""
-
-    @property
-    def shown_shape(self) -> str:
-        sizes = ("?" if axis in self.open_axes else str(n) for axis, n in enumerate(self.shape))
-        return f"[{', '.join(sizes)}]"
 
 
 @dataclass(frozen=True, eq=False)
@@ -96,28 +80,37 @@ def _unsupported(what: str) -> Error:
     return Error(f"a C bundle cannot hold {what}; write a library instead, with -o MODEL.so")
 
 
+@dataclass(frozen=True)
+class Shared:
+    """What all the shapes of a bundle have in common."""
+
+    threads: int
+    weights: Weights = field(default_factory=Weights)
+    kernels: Kernels = field(default_factory=Kernels)
+
+
 class Steps:
     """Inputs are copied in and outputs out, so the caller's need no alignment and may overlap."""
 
     def __init__(
-        self, module: tvm.IRModule, signature: Signature, threads: int, capacity: int | None = None
+        self, module: tvm.IRModule, signature: Signature, shared: Shared, capacity: int | None
     ) -> None:
-        self.weights, self.sizes = Weights(), Sizes(module["main"], capacity)
-        self._module, self.threads = module, threads
-        self._stages: dict[str, list[Stage]] = {}
+        self.sizes, self._module, self._shared = Sizes(module["main"], capacity), module, shared
+        self._kernels: dict[str, tuple[PrimFunc, list[Stage]]] = {}
         self._list(module["main"], signature, capacity)
         if self.sizes.cap():
             self._list(module["main"], signature, capacity)
+        # Each holds a copy of the weights, which would add up over many shapes.
+        del self._module, self._values
 
     def _list(self, main: relax.Function, signature: Signature, capacity: int | None) -> None:
         self.steps: list[Step] = []
         self._values: dict[relax.Var, Any] = {}
-        self.inputs: list[Port] = []
+        self.ports = Ports([], [])
         for port, param in zip(signature.inputs, main.params, strict=True):
             tensor = self._values[param] = self._allocate(param.ty)
-            self.inputs.append(Port(port.name, tensor.dtype, tensor.shape, tensor.data.size))
-            self.steps.append(self._copy(tensor.data, self.inputs[-1], tensor))
-        self.outputs: list[Port] = []
+            self.ports.inputs.append(Port(port.name, tensor.dtype, tensor.shape, tensor.data.size))
+            self.steps.append(self._copy(tensor.data, self.ports.inputs[-1], tensor))
         if len(results := list(_leaves(self._value(main.body)))) != len(signature.outputs):
             raise _unsupported("an output that is a sequence")
         for name, tensor in zip(signature.outputs, results, strict=True):
@@ -128,7 +121,7 @@ class Steps:
         largest = enumerate(self.sizes.largest(tensor.shape))
         shape = tuple(min(n, capacity or n) if i in axes else n for i, n in largest)
         port = Port(name, tensor.dtype, shape, size_in_bytes(shape, tensor.dtype), axes)
-        self.outputs.append(port)
+        self.ports.outputs.append(port)
         if axes:
             self._add("give", port, self._place(tensor), *map(self.sizes.of, tensor.shape))
         else:
@@ -142,7 +135,7 @@ class Steps:
 
     def _place(self, tensor: _Tensor, winograd: Sequence[int] = ()) -> Block | View | Constant:
         if isinstance(tensor.data, np.ndarray):
-            return self.weights.add(tensor.data, tuple(winograd))
+            return self._shared.weights.add(tensor.data, tuple(winograd))
         return tensor.data
 
     def _allocate(self, ty: relax.TensorType) -> Any:
@@ -257,11 +250,11 @@ class Steps:
         return _Tensor(block, yes.dtype, tuple(shape))
 
     def _call(self, name: str, args: list[Any]) -> tuple[()]:
-        kernel = self._module[name]
-        if name not in self._stages:
-            if calls_runtime(kernel):
+        if name not in self._kernels:
+            if calls_runtime(self._module[name]):
                 raise _unsupported(f"the operator {name}, which calls TVM's runtime")
-            self._stages[name] = split(kernel)
+            self._kernels[name] = self._shared.kernels.add(self._module[name])
+        kernel, stages = self._kernels[name]
         argument, *winograd = map(int, kernel.attrs.get(TRANSFORMED, [-1]))
         places: dict[Any, Place] = {}
         values: dict[Any, Expr] = {}
@@ -276,11 +269,11 @@ class Steps:
             """One of the kernel's sizes, in the variables of `main`."""
             return map_nodes(size, tir.Var, lambda x: index(values.get(x, x)))
 
-        for stage in self._stages[name]:
+        for stage in stages:
             for buffer in (*stage.shared, *stage.private):
                 if buffer not in places:
                     is_private = any(buffer.same_as(other) for other in stage.private)
-                    copies = min(self.threads, stage.tasks) if is_private else 1
+                    copies = min(self._shared.threads, stage.tasks) if is_private else 1
                     room = self.sizes.room(_dims(map(here, buffer.shape)), buffer.dtype)
                     places[buffer] = Block(room, copies, True)
             buffers = (places[b] for b in (*stage.shared, *stage.private))

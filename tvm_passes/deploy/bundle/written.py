@@ -12,8 +12,8 @@ from ...errors import Error, reported_as
 from ...files import MARK, temporary_folder
 from ...sizes import size_in_bytes
 from ..toolchain import Toolchain
-from .source import WITH_PRECISION
-from .steps import Port
+from .ports import Port, Ports
+from .source import SHAPE_HEADING, WITH_PRECISION
 
 _PORT = re.compile(r"^/\* (\w+): (\w+), of shape \[([\d?, ]*)\](?:, at most \[(.*)\])? \*/", re.M)
 
@@ -22,8 +22,7 @@ _PORT = re.compile(r"^/\* (\w+): (\w+), of shape \[([\d?, ]*)\](?:, at most \[(.
 class Written:
     library: Path
     name: str
-    inputs: list[Port]
-    outputs: list[Port]
+    shapes: list[Ports]
     """As the header names them, which is not as the model does."""
     threads: int
 
@@ -39,9 +38,8 @@ class Written:
         with reported_as(f"cannot read {header}"):
             if MARK not in (text := header.read_text()):
                 return None
-            ports = [_port(*found) for found in _PORT.findall(text)]
-        inputs = [p for p in ports if re.search(rf"const \w+ \*{p.name}\b", text)]
-        return Written(library, name, inputs, ports[len(inputs) :], threads)
+            shapes = [*map(_ports, text.split(SHAPE_HEADING)[1:] or [text])]
+        return Written(library, name, shapes, threads)
 
     def precision(self) -> str | None:
         """What `compile` was given."""
@@ -66,6 +64,12 @@ class Written:
             except Error as error:
                 problem = f"cannot link {self.library} for {toolchain.triple} (is --target right?)"
                 raise Error(f"{problem}: {error}") from error
+
+
+def _ports(text: str) -> Ports:
+    ports = [_port(*found) for found in _PORT.findall(text)]
+    inputs = [port for port in ports if port.name.startswith("input")]
+    return Ports(inputs, ports[len(inputs) :])
 
 
 def _port(name: str, dtype: str, sizes: str, capacity: str) -> Port:
