@@ -14,7 +14,9 @@ import onnx
 from networks import files
 
 import tvm_passes
-from tvm_passes.cli import options, output
+from tvm_passes.cli import compiling, output
+from tvm_passes.cli.model_file import ModelFile
+from tvm_passes.cli.settings import Settings
 from tvm_passes.compare import peers, timing
 from tvm_passes.compare.accuracy import relative_error
 from tvm_passes.deploy import toolchain
@@ -46,7 +48,7 @@ def show_sizes(path: Path, profiles: list[str], folder: Path) -> None:
         memory = written(path, profile, folder, precision).memory
         stored = (folder / "libmodel.so").stat().st_size
         sizes = stored, memory.arena_bytes, memory.live_bytes, memory.peak_bytes
-        cells = [f"`{profile}`", precision or "", str(memory.program.threads)]
+        cells = [f"`{profile}`", precision or "", str(memory.threads)]
         cells += (f"{n / 1e6:.1f}" for n in sizes)
         print(f"| {' | '.join(cells)} |", flush=True)
 
@@ -77,7 +79,7 @@ def started(bundle: Bundle, library: ctypes.CDLL, threads: int) -> Iterator[peer
     arena = ctypes.create_string_buffer(bundle.memory.arena_bytes)
 
     def run(inputs: peers.Inputs) -> list[np.ndarray]:
-        outputs = [np.empty(port.shape, port.dtype) for port in bundle.outputs]
+        outputs = [np.empty(port.shape, port.dtype) for port in bundle.shapes[0].outputs]
         pointers = (ctypes.c_void_p(x.ctypes.data) for x in (*inputs.values(), *outputs))
         assert library.model_run(arena, *pointers) == 0
         return outputs
@@ -90,7 +92,8 @@ def started(bundle: Bundle, library: ctypes.CDLL, threads: int) -> Iterator[peer
 
 
 def show_speed(path: Path, thread_counts: list[int], rounds: int, folder: Path) -> None:
-    bundle, job = written(path, "host", folder), options.prepare(path)
+    bundle = written(path, "host", folder)
+    (job,) = compiling.prepare(ModelFile(path), Settings())
     library = ctypes.CDLL(folder / "libmodel.so")
     job.model.save(saved := folder / "saved.so")
     print("| Threads | Bundle, ms | `Model.run`, ms | Ratio | Difference |\n|--:|--:|--:|--:|--:|")

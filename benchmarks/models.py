@@ -10,11 +10,13 @@ from networks import NETWORKS, files
 from publish import publish, ratio_chart
 
 import tvm_passes
-from tvm_passes.cli import bench, options, output
+from tvm_passes.cli import bench, compiling, output
+from tvm_passes.cli.model_file import ModelFile
+from tvm_passes.cli.settings import Settings
 from tvm_passes.compare import peers, timing
 
 
-def measure(job: options.Job) -> tuple[list[str], float]:
+def measure(job: compiling.Job) -> tuple[list[str], float]:
     """The cells for each engine, and the fastest peer's time divided by ours."""
     others = bench.installed_peers()
     engines = bench.engines(job, others)
@@ -43,7 +45,7 @@ def main() -> None:
     leads: dict[int, dict[str, float]] = {threads: {} for threads in args.threads}
     with tempfile.TemporaryDirectory() as folder:
         for path in files(args.models, Path(folder)):
-            job = options.prepare(path, target=args.target)
+            (job,) = compiling.prepare(ModelFile(path), Settings(target=args.target))
             job.model.save(library := Path(folder, "model.so"))
             for threads in args.threads:
                 model = tvm_passes.load(library, threads)

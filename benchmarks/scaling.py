@@ -15,7 +15,8 @@ from networks import NETWORKS, files
 from publish import publish
 
 import tvm_passes
-from tvm_passes.cli import options, output
+from tvm_passes.cli import inputs, output
+from tvm_passes.cli.settings import Settings
 from tvm_passes.compare import timing
 
 BATCH, PIXELS = 8, 10
@@ -43,6 +44,12 @@ def status(key: str) -> int:
     return 1024 * int(re.search(rf"{key}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
 
 
+def call_of(model: tvm_passes.Model) -> Callable[..., object]:
+    """Runs it on seeded noise."""
+    (example,) = inputs.examples([model._signature], Settings())
+    return lambda *_: model.run(example.arrays)
+
+
 def compile_for(path: Path, shape: list[int], library: Path) -> tuple[float, int]:
     """The seconds to the end of the first call, and the most memory by then."""
     start, model = time.perf_counter(), onnx.load(path)
@@ -52,7 +59,7 @@ def compile_for(path: Path, shape: list[int], library: Path) -> tuple[float, int
     for value in model.graph.output:
         value.type.tensor_type.ClearField("shape")
     compiled = tvm_passes.compile(model)
-    compiled.run(options.example_inputs(compiled._signature, None, None)[0])
+    call_of(compiled)()
     cost = time.perf_counter() - start, status("VmHWM")
     compiled.save(library)
     return cost
@@ -60,10 +67,10 @@ def compile_for(path: Path, shape: list[int], library: Path) -> tuple[float, int
 
 def running_memory(library: Path) -> int:
     """What calls add to a process that has loaded the model: arena, scratch and outputs."""
-    job = options.reopen(library, None, None, None)
+    call = call_of(tvm_passes.load(library))
     Path("/proc/self/clear_refs").write_text("5")
     before = status("VmRSS")
-    job.model.run(job.inputs)
+    call()
     return status("VmHWM") - before
 
 
@@ -74,8 +81,7 @@ def alone(function: Callable, *args: object):
 
 def time_ratios(libraries: list[Path], threads: int) -> list[float]:
     """Of each later library to the first, round by round."""
-    jobs = {path.stem: options.reopen(path, None, None, threads) for path in libraries}
-    engines = {name: lambda _, job=job: job.model.run(job.inputs) for name, job in jobs.items()}
+    engines = {path.stem: call_of(tvm_passes.load(path, threads)) for path in libraries}
     first, *others = timing.race(engines, {}, track=output.rounds).values()
     pairs = (zip(each.rounds, first.rounds, strict=True) for each in others)
     return [statistics.median(a / b for a, b in each) for each in pairs]

@@ -72,6 +72,15 @@ def test_verify_and_bench_over_ssh_leave_nothing_on_the_board(cli, board):
     assert not list(board.iterdir())
 
 
+def test_several_shapes_on_a_board(cli, board):
+    shapes = "--input-shape 1,3,8,8 --input-shape 2,3,8,8"
+    code, out, _ = cli(f"bench model.onnx {shapes} --ssh board --rounds 2")
+    assert (code, out.count("For a=b="), out.count("Runs: 2")) == (0, 2, 2)
+    errors = [float(line.split()[-1]) for line in out.splitlines() if "tvm-passes" in line]
+    assert max(errors) < 1e-5
+    assert not list(board.iterdir())
+
+
 def test_what_the_boards_shell_prints_is_left_out(board, tmp_path):
     noise = r"yes Welcome | head -n 100; printf '\377\0no newline'"
     (board.parent / "login").write_text(

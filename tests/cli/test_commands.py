@@ -78,7 +78,7 @@ def test_demo(cli):
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        ("compile model.onnx -o m.so", "--input-shape a=b=1,3,8,8"),
+        ("run model.onnx", "--input-shape a=b=1,3,8,8"),
         ("compile model.onnx -o m.txt", "must end in .so"),
         ("compile model.onnx -o out/", "--input-shape a=b=1,3,8,8"),
         ("compile model.onnx -o x.npy/", "it is a file"),
@@ -106,6 +106,9 @@ def test_demo(cli):
         ("compile model.onnx -o m.so --max-ram 5M", "--max-ram is for a C bundle"),
         ("compile model.onnx -o m/ --max-ram lots", "--max-ram takes a size such as 64M"),
         ("compile model.onnx -o m/ --max-ram 55 --input x.npy", "the least that would do is"),
+        ("cache empty", "'empty' is not one of 'clear'"),
+        ("compile model.onnx -o m/ --precision half", "precision can only be"),
+        ("verify model.onnx --library m.so --precision half", "precision can only be"),
         ("explode", "No such command"),
     ],
 )

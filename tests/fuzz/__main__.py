@@ -13,6 +13,7 @@ import numpy as np
 import tvm_passes
 from tests.isolation import outcomes
 from tvm_passes.cli.explain import explain
+from tvm_passes.cli.settings import Settings
 from tvm_passes.compare.accuracy import seeded
 
 from .mutations import mutant
@@ -24,7 +25,7 @@ def outcome(path, seed):
     path.write_bytes(mutant(seed))
     try:
         with suppress(tvm_passes.Error):
-            explain(path, as_json=True)
+            explain(path, Settings(), as_json=True)
         model, rng = tvm_passes.compile(path, threads=1), np.random.default_rng(seed)
         model.run({port.name: seeded(port, rng) for port in model._signature.inputs})
     except tvm_passes.Error:

@@ -1,7 +1,5 @@
 """The `tvm-passes` command."""
 
-from __future__ import annotations
-
 import signal
 import sys
 from typing import TYPE_CHECKING, NoReturn
@@ -9,25 +7,12 @@ from typing import TYPE_CHECKING, NoReturn
 from ..errors import Error
 from ..installed import HAS_RELAY, wrong_version
 from ..interrupts import interruptible
+from .text import printable
 
 if TYPE_CHECKING or not HAS_RELAY:
     import typer
 
-    from .output import printable
-
-
-def _app() -> typer.Typer:
-    from . import bench, compile, demo, explain, fold, quantize, run, targets, verify
-
-    app = typer.Typer(
-        help="Compile CNNs with TVM: BatchNorms folded, fast kernels, no tuning.",
-        add_completion=False,
-        pretty_exceptions_enable=False,
-    )
-    running = demo.demo, compile.compile, run.run, verify.verify, bench.bench
-    for command in (*running, explain.explain, fold.fold, quantize.quantize, targets.targets):
-        app.command()(command)
-    return app
+    from .commands import app
 
 
 def main() -> None:
@@ -37,7 +22,7 @@ def main() -> None:
     try:
         with interruptible():
             arguments = sys.argv[1:] or ["--help"]
-            status = _app()(arguments, prog_name="tvm-passes", standalone_mode=False)
+            status = app(arguments, prog_name="tvm-passes", standalone_mode=False)
         sys.exit(status)
     except KeyboardInterrupt:
         sys.exit(128 + signal.SIGINT)

@@ -5,10 +5,8 @@ import statistics
 from collections.abc import Callable, Mapping, Sequence
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Annotated
 
 import numpy as np
-import typer
 
 from ..compare import converted, peers, timing
 from ..compare.accuracy import relative_error, widened
@@ -17,9 +15,12 @@ from ..compare.profile import kernel_times
 from ..compare.reference import Reference
 from ..deploy.profile import resolve
 from ..errors import Error
-from ..runtime.threads import thread_count, with_threads
-from . import elsewhere, options, output
+from ..runtime.threads import thread_count
+from . import compiling, elsewhere, output
+from .compiling import Job
+from .inputs import shown
 from .model_file import ModelFile
+from .settings import Settings
 
 OURS = "tvm-passes"
 Peer = Callable[[Path, int, peers.Inputs], peers.Engine]
@@ -31,39 +32,32 @@ _OPTIONAL: dict[str, tuple[Peer, tuple[str, ...]]] = {
 """The optional peers, each with the packages that it needs."""
 
 
-def bench(
-    model: options.ModelPath,
-    target: options.TargetName = "host",
-    inputs: options.InputFiles = None,
-    input_shapes: options.InputShapes = None,
-    threads: options.Threads = None,
-    zero_variance: options.ZeroVariance = "keep",
-    precision: options.Precision = None,
-    rounds: Annotated[int, typer.Option(min=1, help="Turns for each engine.")] = timing.ROUNDS,
-    ssh: elsewhere.Ssh = None,
-    profile: Annotated[
-        bool, typer.Option("--profile", help="Time each kernel instead, with no peers.")
-    ] = False,
-) -> None:
-    """Time the model beside ONNX Runtime and the other installed peers; or alone, on a board."""
-    if not elsewhere.is_needed(resolved := resolve(target), ssh):
-        job = options.prepare(
-            model, input_shapes, inputs, threads, zero_variance, precision, target
-        )
-        if profile:
-            show_kernels(job)
-        else:
-            show(job, engines(job, installed_peers()), rounds)
+def bench(model: Path, settings: Settings, rounds: int, ssh: str | None, profile: bool) -> None:
+    file, target = ModelFile(model), resolve(settings.target)
+    if not elsewhere.is_needed(target, ssh):
+        for job in output.by_shape(compiling.prepare(file, settings), _shapes):
+            if profile:
+                show_kernels(job)
+            else:
+                show(job, engines(job, installed_peers()), rounds)
     elif profile:
         raise Error("--profile times kernels on this machine only: run it on the board itself")
     elif ssh is None:
         raise Error(
-            f"this machine cannot run {target}, and an emulator's time is not the board's: "
-            "pass --ssh HOST"
+            f"this machine cannot run {settings.target}, and an emulator's time is not the "
+            "board's: pass --ssh HOST"
         )
     else:
-        given = input_shapes, inputs, threads, zero_variance, precision
-        _show_alone(elsewhere.trial(ModelFile(model), resolved, ssh, *given, timed_runs=rounds))
+        trials, reference = (
+            elsewhere.trials(file, target, ssh, settings, rounds),
+            file.reference(None),
+        )
+        for trial in output.by_shape(trials, _shapes):
+            _show_alone(trial, reference)
+
+
+def _shapes(job: Job | elsewhere.Trial) -> str:
+    return shown(job.example.signature)
 
 
 def _judge(reference: Reference, inputs: peers.Inputs) -> Callable[[list[np.ndarray]], str]:
@@ -84,9 +78,8 @@ def _spread(seconds: Sequence[float]) -> list[str]:
     return [f"{1e3 * f(seconds):.3f}" for f in (statistics.median, min, max)]
 
 
-def _show_alone(ran: elsewhere.Trial) -> None:
-    reference = ran.file.reference(None)
-    row = OURS, *_spread(ran.seconds), _judge(reference, ran.inputs)(ran.outputs)
+def _show_alone(ran: elsewhere.Trial, reference: Reference) -> None:
+    row = OURS, *_spread(ran.seconds), _judge(reference, ran.example.arrays)(ran.outputs)
     output.table(("Engine", "Median ms", "Best run", "Worst run", _measure(reference)), [row])
     output.say(f"The C bundle {ran.where}. Threads: up to {ran.threads}. Runs: {len(ran.seconds)}.")
 
@@ -95,7 +88,7 @@ def installed_peers() -> dict[str, Peer]:
     return {name: peer for name, (peer, needs) in _OPTIONAL.items() if all(map(find_spec, needs))}
 
 
-def engines(job: options.Job, others: Mapping[str, Peer]) -> dict[str, peers.Engine]:
+def engines(job: Job, others: Mapping[str, Peer]) -> dict[str, peers.Engine]:
     """Our engine, the model's own runtime, and each of `others` that can run the model."""
     threads = thread_count(job.threads)
     found: dict[str, peers.Engine] = {OURS: job.model.run}
@@ -117,7 +110,7 @@ def engines(job: options.Job, others: Mapping[str, Peer]) -> dict[str, peers.Eng
     return found
 
 
-def errors(job: options.Job, found: dict[str, peers.Engine]) -> tuple[str, dict[str, str]]:
+def errors(job: Job, found: dict[str, peers.Engine]) -> tuple[str, dict[str, str]]:
     """What is measured against `verify`'s reference, and each engine's figure but its own."""
     reference = job.file.reference(job.threads)
     judge = _judge(reference, job.inputs)
@@ -128,7 +121,7 @@ def errors(job: options.Job, found: dict[str, peers.Engine]) -> tuple[str, dict[
     }
 
 
-def show(job: options.Job, found: dict[str, peers.Engine], rounds: int) -> None:
+def show(job: Job, found: dict[str, peers.Engine], rounds: int) -> None:
     measure, error = errors(job, found)
     times = timing.race(found, job.inputs, rounds, output.rounds)
     rows = []
@@ -139,9 +132,8 @@ def show(job: options.Job, found: dict[str, peers.Engine], rounds: int) -> None:
     output.say(f"Threads: {thread_count(job.threads)}. Rounds: {rounds}, interleaved.")
 
 
-def show_kernels(job: options.Job) -> None:
-    built = job.model._build_for(job.model._signature)
-    times = with_threads(job.threads, lambda: kernel_times(built, job.inputs))
+def show_kernels(job: Job) -> None:
+    times = kernel_times(job.model, job.inputs)
     total = sum(each.seconds for each in times)
     rows, has_types = [], any(re.search("int8|float16", each.number_type) for each in times)
     for each in sorted(times, key=lambda each: -each.seconds):

@@ -3,9 +3,6 @@
 import re
 from fractions import Fraction
 from pathlib import Path
-from typing import Annotated
-
-import typer
 
 from ..deploy import bundle, library, profile, toolchain
 from ..deploy.bundle.names import identifier
@@ -14,82 +11,71 @@ from ..errors import Error
 from ..files import is_stream
 from ..fold.plan import Options
 from ..request import Request
-from . import options, output
+from . import compiling, inputs, output
 from .model_file import ModelFile
-from .output import size
-
-Destination = Annotated[
-    str,
-    typer.Option(
-        "-o", "--output", metavar="OUT.so|DIR/", help="A library for TVM's runtime, or a C bundle."
-    ),
-]
-Name = Annotated[
-    str | None, typer.Option(help="Begins a bundle's file and C names. By default, the model's.")
-]
-Capacity = Annotated[
-    int | None,
-    typer.Option(min=1, metavar="N", help="The most that a bundle gives of, say, detections."),
-]
-MaxRam = Annotated[
-    str | None,
-    typer.Option(metavar="SIZE", help="Make a bundle's process fit in so much RAM, such as 64M."),
-]
-DumpFolder = Annotated[
-    Path | None,
-    typer.Option(metavar="DIR", help="Write the IR after each phase, the plans and the assembly."),
-]
+from .settings import Settings
+from .text import size
 
 
 def compile(
-    model: options.ModelPath,
-    out: Destination,
-    target: options.TargetName = "host",
-    input_shapes: options.InputShapes = None,
-    inputs: options.InputFiles = None,
-    threads: options.Threads = None,
-    zero_variance: options.ZeroVariance = "keep",
-    precision: options.Precision = None,
-    name: Name = None,
-    dump: DumpFolder = None,
-    capacity: Capacity = None,
-    max_ram: MaxRam = None,
+    model: Path,
+    out: str,
+    settings: Settings,
+    dump: Path | None,
+    name: str | None,
+    capacity: int | None,
+    max_ram: str | None,
 ) -> None:
-    """Compile a model into a library for TVM's runtime, or a folder of C that needs no runtime."""
-    path, resolved = Path(out), profile.resolve(target)
-    if not (out.endswith("/") or (out and path.is_dir())):
-        if path.suffix != ".so" and not is_stream(path):
-            raise Error(f"-o must end in .so for a library or in / for a C bundle, unlike {out!r}")
-        for flag, value in ("--name", name), ("--capacity", capacity), ("--max-ram", max_ram):
-            if value is not None:
-                raise Error(f"{flag} is for a C bundle, and -o names a library")
-        options.check_output(path, model, inputs, target)
-        library.linker(resolved)
-        with dumping(dump) as files:
-            settings = threads, zero_variance, precision, target, files
-            job = options.prepare(model, input_shapes, inputs, *settings)
-        with output.working("Linking", "Linked"):
-            job.model.save(path)
-        with output.beside(path):
-            output.summarize(job.model.report)
-            output.wrote(path)
-        return
+    path, file = Path(out), ModelFile(model)
+    if out.endswith("/") or (out and path.is_dir()):
+        name = identifier(model.stem if name is None else name)
+        budget = None if max_ram is None else _byte_count(max_ram)
+        return _write_bundle(file, path, settings, dump, name, capacity, budget)
+    if path.suffix != ".so" and not is_stream(path):
+        raise Error(f"-o must end in .so for a library or in / for a C bundle, unlike {out!r}")
+    for flag, value in ("--name", name), ("--capacity", capacity), ("--max-ram", max_ram):
+        if value is not None:
+            raise Error(f"{flag} is for a C bundle, and -o names a library")
+    _write_library(file, path, settings, dump)
 
-    name = identifier(model.stem if name is None else name)
-    budget = None if max_ram is None else _byte_count(max_ram)
-    bundle.check_target(resolved)
-    bundle.check_destination(path, name)
-    compiler, program = toolchain.find(resolved), ModelFile(model).program()
-    signature, _ = options.shaped(program.signature, input_shapes, inputs)
-    signature.require_fixed()
+
+def _write_library(file: ModelFile, path: Path, settings: Settings, dump: Path | None) -> None:
+    target = profile.resolve(settings.target)
+    file.check_output(path, settings, settings.target)
+    library.linker(target)
+    program = compiling.program_of(file, settings)
+    signatures = inputs.signatures(program.signature, settings)
+    # With an open batch, it is `save` that compiles.
     with dumping(dump) as files, output.working("Compiling", "Compiled"):
-        folding = Options(zero_variance=zero_variance)
-        request = Request(program, [signature], resolved, folding, files, precision)
-        built, report = request.bundle(name, threads, capacity, budget)
+        model = compiling.compiled(program, signatures, settings, files)
+        model.save(path)
+    with output.beside(path):
+        output.summarize(model.report)
+        output.wrote(path)
+
+
+def _write_bundle(
+    file: ModelFile,
+    folder: Path,
+    settings: Settings,
+    dump: Path | None,
+    name: str,
+    capacity: int | None,
+    budget: int | None,
+) -> None:
+    bundle.check_target(target := profile.resolve(settings.target))
+    bundle.check_destination(folder, name)
+    compiler, program = toolchain.find(target), compiling.program_of(file, settings)
+    signatures = inputs.signatures(program.signature, settings)
+    signatures[0].require_fixed()
+    with dumping(dump) as files, output.working("Compiling", "Compiled"):
+        folding = Options(zero_variance=settings.zero_variance)
+        request = Request(program, signatures, target, folding, files, settings.precision)
+        built, report = request.bundle(name, settings.threads, capacity, budget)
     with output.working(f"Linking with {compiler.name}", "Linked"):
-        written = built.write(path, compiler)
+        written = built.write(folder, compiler)
     output.summarize(report)
-    _describe(built, path, written)
+    _describe(built, folder, written)
 
 
 def _byte_count(text: str) -> int:
@@ -103,7 +89,7 @@ def _byte_count(text: str) -> int:
 
 def _describe(built: bundle.Bundle, folder: Path, written: list[str]) -> None:
     memory, storage = built.memory, (folder / f"lib{built.name}.so").stat().st_size
-    code = storage - memory.program.weights.stored_bytes
+    code = storage - memory.weights.stored_bytes
     output.say(f"Wrote {', '.join(written)} in {folder}")
     for remark in built.remarks(written):
         output.say(remark)

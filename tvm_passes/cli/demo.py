@@ -4,18 +4,19 @@ import onnx
 
 from ..compare.net import resnet
 from ..files import temporary_folder
-from . import bench, options, output, verify
+from . import bench, compiling, output, verify
+from .model_file import ModelFile
+from .settings import Settings
 
 _ROUNDS = 5
 
 
-def demo(threads: options.Threads = None) -> None:
-    """Build a ResNet-18 with seeded weights, compile it, check it and time it."""
+def demo(threads: int | None) -> None:
     output.say("ResNet-18 with seeded weights, one 224x224 image")
     with temporary_folder() as folder:
         onnx.save(resnet(), path := folder / "resnet18.onnx")
-        job = options.prepare(path, threads=threads)
+        (job,) = compiling.prepare(ModelFile(path), settings := Settings(threads=threads))
         output.fates(job.model.report)
         output.summarize(job.model.report)
-        verify.check(job)
+        verify.check([job], settings)
         bench.show(job, bench.engines(job, others={}), _ROUNDS)

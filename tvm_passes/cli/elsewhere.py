@@ -5,23 +5,20 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import zip_longest
-from typing import Annotated
 
 import numpy as np
-import typer
 from tvm.target import Target
 
 from ..deploy import bundle, cpu, device, toolchain
+from ..deploy.bundle.ports import Ports
 from ..deploy.bundle.written import Written
 from ..fold.plan import Options
 from ..request import Request
 from ..signature import Input, Signature
-from . import options, output
+from . import compiling, inputs, output
+from .inputs import Example
 from .model_file import ModelFile
-
-Ssh = Annotated[
-    str | None, typer.Option("--ssh", metavar="HOST", help="Run on this board, over ssh.")
-]
+from .settings import Settings
 
 
 def is_needed(target: Target, ssh: str | None) -> bool:
@@ -30,10 +27,10 @@ def is_needed(target: Target, ssh: str | None) -> bool:
 
 @dataclass(frozen=True)
 class Trial:
+    """What a bundle gave for one of its shapes."""
+
     file: ModelFile
-    inputs: dict[str, np.ndarray]
-    is_seeded: bool
-    names: tuple[str, ...]
+    example: Example
     outputs: list[np.ndarray]
     seconds: list[float]
     threads: int
@@ -47,55 +44,58 @@ def _place(target: Target, ssh: str | None) -> device.Device:
     return device.Device("here") if cpu.runs_here(target) else device.emulator(target)
 
 
-def trial(
-    file: ModelFile,
-    target: Target,
-    ssh: str | None,
-    shapes: Sequence[str] | None,
-    files: Sequence[str] | None,
-    threads: int | None,
-    zero_variance: str,
-    precision: str | None,
-    timed_runs: int = 0,
-) -> Trial:
+def trials(
+    file: ModelFile, target: Target, ssh: str | None, settings: Settings, timed_runs: int = 0
+) -> list[Trial]:
     place = _place(target, ssh)
-    compiler, program = toolchain.find(target), file.program()
-    inputs, is_seeded = options.example_inputs(program.signature, shapes, files)
+    compiler, program = toolchain.find(target), compiling.program_of(file, settings)
+    examples = inputs.examples([program.signature], settings)
     if place.is_remote:
         device.check_board(place, target)
-    signature = program.signature.with_shapes({name: x.shape for name, x in inputs.items()})
     with output.working("Compiling", "Compiled"):
-        settings = Options(zero_variance=zero_variance)
-        request = Request(program, [signature], target, settings, precision=precision)
-        built, _ = request.bundle("model", threads)
+        signatures = [example.signature for example in examples]
+        folding = Options(zero_variance=settings.zero_variance)
+        request = Request(program, signatures, target, folding, precision=settings.precision)
+        built, _ = request.bundle("model", settings.threads)
+    return _ran(built, compiler, place, file, examples, timed_runs)
+
+
+def trials_of(
+    written: Written, file: ModelFile, target: Target, ssh: str | None, settings: Settings
+) -> list[Trial]:
+    """Like `trials`, for a bundle that was written before."""
+    place, compiler, declared = _place(target, ssh), toolchain.find(target), file.signature()
+    built = [_named(ports, declared) for ports in written.shapes]
+    file.check_is_source(written.library, built)
+    examples = inputs.examples(built, settings)
+    if place.is_remote:
+        device.check_board(place, target)
+    return _ran(written, compiler, place, file, examples)
+
+
+def _named(ports: Ports, declared: Signature) -> Signature:
+    """A header lacks the model's names."""
+    given = zip_longest(ports.inputs, declared.inputs)
+    results = zip_longest(ports.outputs, declared.outputs)
+    return Signature(
+        tuple(Input((own or c).name, c.dtype, c.shape) for c, own in given if c),
+        tuple(c.name if name is None else name for c, name in results if c),
+    )
+
+
+def _ran(
+    built: bundle.Bundle | Written,
+    compiler: toolchain.Toolchain,
+    place: device.Device,
+    file: ModelFile,
+    examples: Sequence[Example],
+    timed_runs: int = 0,
+) -> list[Trial]:
     # How long an emulator takes says nothing of the board, so it is not shown.
     output.note(f"Running {place.where}")
-    outputs, seconds = device.run(built, compiler, place, [*inputs.values()], timed_runs)
-    return Trial(
-        file, inputs, is_seeded, signature.outputs, outputs, seconds, built.threads, place.where
-    )
-
-
-def trial_of(
-    written: Written,
-    file: ModelFile,
-    target: Target,
-    ssh: str | None,
-    shapes: Sequence[str] | None,
-    files: Sequence[str] | None,
-) -> Trial:
-    """Like `trial`, for a bundle that was written before. Its header lacks the model's names."""
-    place, compiler, declared = _place(target, ssh), toolchain.find(target), file.signature()
-    ports = zip_longest(written.inputs, declared.inputs)
-    outputs = zip_longest(written.outputs, declared.outputs)
-    built = Signature(
-        tuple(Input((own or c).name, c.dtype, c.shape) for c, own in ports if c),
-        tuple(c.name if name is None else name for c, name in outputs if c),
-    )
-    file.check_is_source(written.library, built)
-    inputs, is_seeded = options.example_inputs(built, shapes, files)
-    if place.is_remote:
-        device.check_board(place, target)
-    output.note(f"Running {place.where}")
-    results, _ = device.run(written, compiler, place, [*inputs.values()])
-    return Trial(file, inputs, is_seeded, built.outputs, results, [], written.threads, place.where)
+    input_sets = [[*example.arrays.values()] for example in examples]
+    results = device.run_each(built, compiler, place, input_sets, timed_runs)
+    return [
+        Trial(file, example, *result, built.threads, place.where)
+        for example, result in zip(examples, results, strict=True)
+    ]

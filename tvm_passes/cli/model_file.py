@@ -1,8 +1,10 @@
 """The model that a command is given: an ONNX file, or a program that `torch.export` saved."""
 
-from collections.abc import Iterator
+import os
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -11,13 +13,14 @@ from onnx_ir.passes.common import NameFixPass
 
 from ..compare import reference
 from ..errors import Error
-from ..files import temporary_folder
-from ..onnx.program import OnnxProgram
+from ..files import check_writable, temporary_folder
 from ..onnx.read import Source, external_files, read, signature_of
-from ..program import Program, as_onnx, is_from_torch, torch_program
+from ..program import as_onnx, is_from_torch, torch_program
 from ..runtime.threads import thread_count
 from ..signature import Signature
+from . import inputs
 from .output import working
+from .settings import Settings
 
 
 class ModelFile:
@@ -40,19 +43,17 @@ class ModelFile:
     def signature(self) -> Signature:
         return signature_of(read(self.onnx))
 
-    def check_is_source(self, library: Path, built: Signature) -> None:
-        """Check that `built`, the inputs and outputs of `library`, can be this model's."""
+    def check_is_source(self, library: Path, shapes: Sequence[Signature]) -> None:
+        """Check that `shapes`, the inputs and outputs of `library`, can be this model's."""
         problem, declared = f"{library} was not compiled from {self.path}", self.signature()
-        if _ports(built) != _ports(declared):
-            raise Error(f"{problem}: it is {_ports(built)}, and the model is {_ports(declared)}")
-        try:
-            for port, fixed in zip(declared.inputs, built.inputs, strict=True):
-                port.fixed(fixed.guess())
-        except Error as error:
-            raise Error(f"{problem}, whose {error}") from None
-
-    def program(self) -> Program:
-        return OnnxProgram(self.onnx, has_exact_outputs=self.is_from_torch)
+        for built in shapes:
+            if (theirs := _ports(built)) != (own := _ports(declared)):
+                raise Error(f"{problem}: it is {theirs}, and the model is {own}")
+            try:
+                for port, fixed in zip(declared.inputs, built.inputs, strict=True):
+                    port.fixed(fixed.guess())
+            except Error as error:
+                raise Error(f"{problem}, whose {error}") from None
 
     def reference(self, threads: int | None) -> reference.Reference:
         if self.is_from_torch:
@@ -73,13 +74,18 @@ class ModelFile:
         """A module that is called twice gives two nodes its name, which ONNX Runtime refuses."""
         return NameFixPass()(model).model if self.is_from_torch else model
 
-    def files(self) -> Iterator[Path]:
+    def check_output(self, out: Path, settings: Settings, *others: str) -> None:
+        """That `out` can be written, and is none of the files that the command reads."""
+        named = (Path(os.path.expanduser(text)) for text in others)
+        check_writable(out, chain(inputs.paths(settings), named, self._files()))
+
+    def _files(self) -> Iterator[Path]:
         """The file, and any others that hold its weights."""
         yield self.path
-        if not self.is_from_torch and self.path.suffix != ".so":
+        if not self.is_from_torch:
             yield from external_files(self.path)
 
 
 def _ports(signature: Signature) -> str:
-    inputs = (f"{port.name}: {port.dtype}" for port in signature.inputs)
-    return f"({', '.join(inputs)}) -> ({', '.join(signature.outputs)})"
+    ports = (f"{port.name}: {port.dtype}" for port in signature.inputs)
+    return f"({', '.join(ports)}) -> ({', '.join(signature.outputs)})"

@@ -1,28 +1,10 @@
-"""The options that the commands share, and the model and inputs that they describe."""
+"""The arguments and options that `commands` declares, each with its help."""
 
-import os
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from itertools import chain
 from pathlib import Path
-from typing import Annotated, TypeVar
+from typing import Annotated, Literal
 
-import numpy as np
 import typer
 
-from ..build import compile_program
-from ..compare.accuracy import seeded
-from ..dump import Dump
-from ..errors import Error
-from ..files import check_writable
-from ..kernels.backends import checked_precision
-from ..runtime.model import Model, load
-from ..signature import Signature
-from . import arrays
-from .model_file import ModelFile
-from .output import working
-
-T = TypeVar("T")
 ModelPath = Annotated[Path, typer.Argument(metavar="MODEL", help="An ONNX or a .pt2 file.")]
 OnnxOutput = Annotated[Path, typer.Option("-o", "--output", metavar="OUT.onnx", help="The result.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print the report as JSON.")]
@@ -31,7 +13,11 @@ TargetName = Annotated[
 ]
 InputShapes = Annotated[
     list[str] | None,
-    typer.Option("--input-shape", metavar="[NAME=]1,3,224,224", help="Fix an input's shape."),
+    typer.Option(
+        "--input-shape",
+        metavar="[NAME=]1,3,224,224",
+        help="Fix an input's shape. Repeat it for several shapes.",
+    ),
 ]
 InputFiles = Annotated[
     list[str] | None,
@@ -48,117 +34,81 @@ ZeroVariance = Annotated[
 ]
 Precision = Annotated[
     str | None,
-    typer.Option(
-        "--precision",
-        metavar="float16",
-        callback=checked_precision,
-        help="Store weights in it, and multiply in it on ARMv8.2.",
-    ),
+    typer.Option(metavar="float16", help="Store weights in it, and multiply in it on ARMv8.2."),
+]
+Ssh = Annotated[
+    str | None, typer.Option("--ssh", metavar="HOST", help="Run on this board, over ssh.")
 ]
 
+# For `compile`.
+Destination = Annotated[
+    str,
+    typer.Option(
+        "-o", "--output", metavar="OUT.so|DIR/", help="A library for TVM's runtime, or a C bundle."
+    ),
+]
+Name = Annotated[
+    str | None, typer.Option(help="Begins a bundle's file and C names. By default, the model's.")
+]
+Capacity = Annotated[
+    int | None,
+    typer.Option(min=1, metavar="N", help="The most that a bundle gives of, say, detections."),
+]
+MaxRam = Annotated[
+    str | None,
+    typer.Option(metavar="SIZE", help="Make a bundle's process fit in so much RAM, such as 64M."),
+]
+DumpFolder = Annotated[
+    Path | None,
+    typer.Option(metavar="DIR", help="Write the IR after each phase, the plans and the assembly."),
+]
 
-def _split(flag: str, text: str, names: Sequence[str]) -> tuple[Sequence[str], str]:
-    """The inputs that `[NAME=]VALUE` is for, and the value. Both parts may hold an `=`, so the
-    model's names decide where."""
-    if matches := [name for name in names if text.startswith(f"{name}=")]:
-        name = max(matches, key=len)
-        return [name], text.removeprefix(f"{name}=")
-    is_for_all = len(names) == 1 or (flag == "--input" and arrays.is_archive(text))
-    if is_for_all and ("=" not in text or Path(text).exists()):
-        return names, text
-    raise Error(f"{flag} {text} names no input; the model's inputs are {names}")
+# For `verify`.
+Library = Annotated[
+    Path | None,
+    typer.Option(metavar="LIB.so", help="Check this library from `compile`, not a new build."),
+]
+Tolerance = Annotated[
+    float | None,
+    typer.Option(metavar="X", help="The error allowed, or for a quantized model the noise."),
+]
 
+# For `quantize`.
+DataPath = Annotated[
+    Path,
+    typer.Option(
+        "--data", metavar="DATA", help="Real inputs: a .npy, a .npz or a folder of images."
+    ),
+]
+MinSnr = Annotated[
+    float | None,
+    typer.Option(metavar="DB", help="Leave layers in float32 until the outputs have this ratio."),
+]
+Scale = Annotated[
+    str | None,
+    typer.Option(metavar="X", help="Images become (pixel * scale - mean) / std. By default 1/255."),
+]
+Mean = Annotated[str | None, typer.Option(metavar="R,G,B", help="For images. By default 0.")]
+Std = Annotated[str | None, typer.Option(metavar="R,G,B", help="For images. By default 1.")]
+Bgr = Annotated[bool, typer.Option("--bgr", help="Put blue first, before --mean and --std.")]
 
-def _by_name(
-    flag: str,
-    texts: Sequence[str] | None,
-    signature: Signature,
-    read: Callable[[str, Sequence[str]], dict[str, T]],
-) -> dict[str, T]:
-    values: dict[str, T] = {}
-    for text in texts or ():
-        names, value = _split(flag, text, [port.name for port in signature.inputs])
-        if twice := values.keys() & (new := read(value, names)):
-            raise Error(f"{flag} is given twice for {min(twice)!r}")
-        values |= new
-    return values
+# For `run`.
+ModelOrLibrary = Annotated[
+    Path, typer.Argument(metavar="MODEL", help="An ONNX or a .pt2 file, or a library.")
+]
+ArraysOutput = Annotated[
+    Path | None, typer.Option("-o", "--output", metavar="OUT.npz", help="Save the outputs.")
+]
 
+# For `bench`.
+Rounds = Annotated[int, typer.Option(min=1, help="Turns for each engine.")]
+Profile = Annotated[
+    bool, typer.Option("--profile", help="Time each kernel instead, with no peers.")
+]
 
-def _shape(text: str) -> tuple[int, ...]:
-    try:
-        sizes = text.strip("()[], ").replace("x", ",")
-        return tuple(map(int, sizes.split(","))) if sizes else ()
-    except ValueError:
-        raise Error(f"--input-shape takes sizes such as 1,3,224,224, not {text!r}") from None
-
-
-def check_output(out: Path, model: Path, files: Sequence[str] | None, *others: str) -> None:
-    """That `out` can be written, and is none of the files that the command reads."""
-    # The inputs' names are not known yet, so a path may begin after any `=`.
-    texts = [t.split("=", k)[-1] for t in files or () for k in range(t.count("=") + 1)]
-    named = (Path(os.path.expanduser(text)) for text in (*texts, *others))
-    check_writable(out, chain(named, ModelFile(model).files()))
-
-
-def shaped(
-    signature: Signature, shapes: Sequence[str] | None, files: Sequence[str] | None
-) -> tuple[Signature, dict[str, np.ndarray]]:
-    """`signature` with the shapes that the options give it, and the arrays in `files`."""
-    given = _by_name("--input", files, signature, arrays.read)
-    sizes = _by_name("--input-shape", shapes, signature, lambda t, names: {names[0]: _shape(t)})
-    return signature.with_shapes(sizes).with_shapes({k: x.shape for k, x in given.items()}), given
-
-
-def example_inputs(
-    signature: Signature, shapes: Sequence[str] | None, files: Sequence[str] | None
-) -> tuple[dict[str, np.ndarray], bool]:
-    """Every input, checked, and whether any is seeded noise because no file was given for it."""
-    signature, given = shaped(signature, shapes, files)
-    signature.require_fixed()
-    rng = np.random.default_rng(0)
-    inputs = {
-        p.name: given[p.name] if p.name in given else seeded(p, rng) for p in signature.inputs
-    }
-    return dict(zip(inputs, signature.arrays(inputs), strict=True)), len(given) < len(inputs)
-
-
-@dataclass(frozen=True)
-class Job:
-    """A compiled model and the inputs to try it on."""
-
-    file: ModelFile
-    model: Model
-    inputs: dict[str, np.ndarray]
-    is_seeded: bool
-    threads: int | None
-
-    @property
-    def outputs(self) -> tuple[str, ...]:
-        return self.model._signature.outputs
-
-
-def prepare(
-    path: Path,
-    shapes: Sequence[str] | None = None,
-    files: Sequence[str] | None = None,
-    threads: int | None = None,
-    zero_variance: str = "keep",
-    precision: str | None = None,
-    target: str = "host",
-    dump: Dump | None = None,
-) -> Job:
-    program = (file := ModelFile(path)).program()
-    inputs, is_seeded = example_inputs(program.signature, shapes, files)
-    with working("Compiling", "Compiled"):
-        sizes = {name: x.shape for name, x in inputs.items()}
-        model = compile_program(program, target, sizes, threads, zero_variance, precision, dump)
-    return Job(file, model, inputs, is_seeded, threads)
-
-
-def reopen(
-    path: Path, shapes: Sequence[str] | None, files: Sequence[str] | None, threads: int | None
-) -> Job:
-    """The same for a library that was saved."""
-    model = load(path, threads)
-    inputs, is_seeded = example_inputs(model._signature, shapes, files)
-    return Job(ModelFile(path), model, inputs, is_seeded, threads)
+# For `cache`.
+CacheAction = Annotated[
+    Literal["clear"] | None,
+    typer.Argument(metavar="ACTION", help="`clear` is the same as --clear."),
+]
+Clear = Annotated[bool, typer.Option("--clear", help="Empty the cache.")]

@@ -17,14 +17,11 @@ from rich.table import Column, Table
 
 from ..files import is_stdout, is_stream
 from ..fold.report import Report
+from .text import printable, size
 
 T = TypeVar("T")
 _console = partial(Console, markup=False, emoji=False, highlight=False)
 _out, _err = _console(), _console(stderr=True)
-
-
-def printable(text: str) -> str:
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 
 @contextmanager
@@ -32,10 +29,6 @@ def beside(destination: Path) -> Iterator[None]:
     """Print to stderr instead, if the command's output file is stdout."""
     with redirect_stdout(sys.stderr) if is_stdout(destination) else nullcontext():
         yield
-
-
-def size(count: int) -> str:
-    return f"{count / 1e6:.1f} MB" if count >= 1e6 else f"{count / 1e3:.0f} kB"
 
 
 def wrote(path: Path) -> None:
@@ -81,6 +74,14 @@ def tracked(what: str, items: Iterable[T], count: int | None) -> Iterator[T]:
     with Progress(console=_err, transient=True, disable=not _err.is_terminal) as progress:
         yield from progress.track(items, count, description=escape(printable(what)))
     note(f"{what}: {time.perf_counter() - start:.1f} s")
+
+
+def by_shape(items: Sequence[T], heading: Callable[[T], str]) -> Iterator[T]:
+    """Of several, each is announced, so that what is printed for it comes under its shapes."""
+    for item in items:
+        if len(items) > 1:
+            say(f"For {heading(item)}:")
+        yield item
 
 
 def fates(report: Report, only_left: bool = False) -> None:

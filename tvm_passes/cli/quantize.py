@@ -2,62 +2,37 @@
 
 import json
 from pathlib import Path
-from typing import Annotated
 
 import onnx
-import typer
 
 from ..files import check_writable, replacing
-from ..quantization.pipeline import Settings, quantized
+from ..quantization import pipeline
 from ..quantization.prepare import prepared
 from ..quantization.report import Report
-from . import data, options, output
+from . import data, inputs, output
 from .images import Preparation, files_in
 from .model_file import ModelFile
-
-DataPath = Annotated[
-    Path,
-    typer.Option(
-        "--data", metavar="DATA", help="Real inputs: a .npy, a .npz or a folder of images."
-    ),
-]
-MinSnr = Annotated[
-    float | None,
-    typer.Option(metavar="DB", help="Leave layers in float32 until the outputs have this ratio."),
-]
-Scale = Annotated[
-    str | None,
-    typer.Option(metavar="X", help="Images become (pixel * scale - mean) / std. By default 1/255."),
-]
-Mean = Annotated[str | None, typer.Option(metavar="R,G,B", help="For images. By default 0.")]
-Std = Annotated[str | None, typer.Option(metavar="R,G,B", help="For images. By default 1.")]
-Bgr = Annotated[bool, typer.Option("--bgr", help="Put blue first, before --mean and --std.")]
+from .settings import Settings
 
 
 def quantize(
-    model: options.ModelPath,
-    source: DataPath,
-    out: options.OnnxOutput,
-    min_snr: MinSnr = None,
-    scale: Scale = None,
-    mean: Mean = None,
-    std: Std = None,
-    bgr: Bgr = False,
-    as_json: options.AsJson = False,
-    input_shapes: options.InputShapes = None,
-    threads: options.Threads = None,
-    zero_variance: options.ZeroVariance = "keep",
+    model: Path,
+    source: Path,
+    out: Path,
+    settings: Settings,
+    preparation: Preparation,
+    min_snr: float | None,
+    as_json: bool,
 ) -> None:
-    """Write the model in int8, calibrated on real inputs, and report what each layer loses."""
-    settings, source = Settings(min_snr, threads), source.expanduser()
-    options.check_output(out, model, None, str(source))
+    wanted, source = pipeline.Settings(min_snr, settings.threads), source.expanduser()
+    (file := ModelFile(model)).check_output(out, settings, str(source))
     check_writable(out, files_in(source) if source.is_dir() else ())
     with output.working("Folding"):
-        start = prepared(ModelFile(model).onnx, zero_variance)
-    signature, _ = options.shaped(start.signature, input_shapes, None)
-    with data.opened(source, signature, Preparation(scale, mean, std, bgr)) as given:
+        start = prepared(file.onnx, settings.zero_variance)
+    signature = inputs.one_signature("quantize", start.signature, settings)
+    with data.opened(source, signature, preparation) as given:
         samples = output.tracked(f"Reading {given.description}", given.samples, given.count)
-        result = quantized(start, samples, settings, output.tracked)
+        result = pipeline.quantized(start, samples, wanted, output.tracked)
     with replacing(out) as draft:
         onnx.save(result.model, draft, "protobuf")
     with output.beside(out):

@@ -1,48 +1,65 @@
 """`tvm-passes run`"""
 
 import zipfile
+from collections.abc import Sequence
 from contextlib import nullcontext
 from pathlib import Path
-from typing import Annotated
 
 import numpy as np
-import typer
 
 from ..errors import Error
-from ..files import replacing
-from . import options, output
+from ..files import check_writable, replacing
+from ..runtime.model import Model, load
+from ..signature import Signature
+from . import inputs, output
+from .inputs import Example
+from .settings import Settings
 
 
-def run(
-    model: Annotated[
-        Path, typer.Argument(metavar="MODEL", help="An ONNX or a .pt2 file, or a library.")
-    ],
-    out: Annotated[
-        Path | None, typer.Option("-o", "--output", metavar="OUT.npz", help="Save the outputs.")
-    ] = None,
-    inputs: options.InputFiles = None,
-    input_shapes: options.InputShapes = None,
-    threads: options.Threads = None,
-    zero_variance: options.ZeroVariance = "keep",
-    precision: options.Precision = None,
-) -> None:
-    """Run a model once and describe its outputs. An input that is not given is seeded noise."""
+def run(path: Path, out: Path | None, settings: Settings) -> None:
+    model, examples = (_loaded if path.suffix == ".so" else _compiled)(path, out, settings)
+    for example in output.by_shape(examples, lambda each: inputs.shown(each.signature)):
+        results = dict(zip(example.signature.outputs, model.run(example.arrays), strict=True))
+        if example.is_seeded:
+            output.note("Inputs that were not given with --input are seeded noise")
+        with output.beside(out) if out else nullcontext():
+            _describe(results)
+            if out:
+                _save(results, out)
+                output.say(f"Wrote {out}")
+
+
+def _loaded(path: Path, out: Path | None, settings: Settings) -> tuple[Model, list[Example]]:
     if out:
-        options.check_output(out, model, inputs)
-    if model.suffix == ".so":
-        if precision is not None:
-            raise Error(f"--precision is for compiling, and {model} is compiled already")
-        job = options.reopen(model, input_shapes, inputs, threads)
-    else:
-        job = options.prepare(model, input_shapes, inputs, threads, zero_variance, precision)
-    results = dict(zip(job.outputs, job.model.run(job.inputs), strict=True))
-    if job.is_seeded:
-        output.note("Inputs that were not given with --input are seeded noise")
-    with output.beside(out) if out else nullcontext():
-        _describe(results)
-        if out:
-            _save(results, out)
-            output.say(f"Wrote {out}")
+        check_writable(out, [*inputs.paths(settings), path.expanduser()])
+    if settings.precision is not None:
+        raise Error(f"--precision is for compiling, and {path} is compiled already")
+    model = load(path, settings.threads)
+    return model, _examples(model._shapes or [model._signature], out, settings)
+
+
+def _compiled(path: Path, out: Path | None, settings: Settings) -> tuple[Model, list[Example]]:
+    # A library needs neither the compiler nor ONNX, which take seconds to import.
+    from . import compiling
+    from .model_file import ModelFile
+
+    file = ModelFile(path)
+    if out:
+        file.check_output(out, settings)
+    program = compiling.program_of(file, settings)
+    examples = _examples([program.signature], out, settings)
+    return compiling.jobs_of(file, program, examples, settings)[0].model, examples
+
+
+def _examples(known: Sequence[Signature], out: Path | None, settings: Settings) -> list[Example]:
+    examples = inputs.examples(known, settings)
+    if out and len(examples) > 1:
+        listed = " and ".join(inputs.shown(example.signature) for example in examples)
+        raise Error(
+            f"-o saves the outputs of one run, and there are several shapes, {listed}: pick one "
+            "with --input or --input-shape"
+        )
+    return examples
 
 
 def _describe(results: dict[str, np.ndarray]) -> None:

@@ -14,7 +14,6 @@ from . import output
 
 
 def targets() -> None:
-    """List the target profiles, and which of them this machine can build and run."""
     rows = []
     missing: dict[str, list[str]] = {}
 
