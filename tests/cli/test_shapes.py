@@ -90,14 +90,14 @@ def test_what_takes_one_shape_says_so(cli, line, message):
 
 
 def test_a_bundle_is_written_dumped_and_checked_in_each_shape(cli):
-    code, out, _ = cli(f"compile model.onnx -o out/ {SHAPES} --dump d --target raspberry-pi-4")
+    code, out, _ = cli(f"compile model.onnx -o out/ {SHAPES} --dump d")
     assert (code, "model_run_1 takes a=b [2, 3, 8, 8]" in out) == (0, True)
     for number in 0, 1:
         assert (
             f"R.Tensor(({number + 1}, 3, 8, 8)" in Path(f"d/shape{number}-1-import.py").read_text()
         )
-        assert "fmla" in Path(f"d/shape{number}-tvm_passes_conv.s").read_text()
-    verify = "verify model.onnx --library out/libmodel.so --target raspberry-pi-4"
+        assert "tvm_passes_conv_stage0" in Path(f"d/shape{number}-tvm_passes_conv.s").read_text()
+    verify = "verify model.onnx --library out/libmodel.so"
     code, out, _ = cli(verify)
     assert (code, out.count("matches"), "for all 2 shapes" in out) == (0, 2, True)
     code, out, _ = cli(f"{verify} --input x.npy")

@@ -10,6 +10,7 @@ from unittest import mock
 
 import numpy as np
 import pytest
+from numpy.lib.stride_tricks import as_strided
 
 import tvm_passes
 from tests.cases.detectors import Graph
@@ -74,9 +75,9 @@ def arrays_for(module):
     return [np.full(port.shape, 7, port.dtype) for port in module.OUTPUTS]
 
 
-def test_the_callers_arrays_are_written_and_returned(module):
-    out = arrays_for(module)
-    out[0][:] = X
+@pytest.mark.parametrize("order", "CF")
+def test_the_callers_arrays_are_written_and_returned(module, order):
+    out = [X.copy(order), *arrays_for(module)[1:]]
     results = module.Model().run(INPUTS | {ODD: out[0]}, out=out)
     assert [*map(id, results)] == [*map(id, out)]
     np.testing.assert_array_equal(out[0], X + 1)
@@ -91,8 +92,8 @@ def test_the_callers_arrays_are_written_and_returned(module):
         (lambda y, a, b: [y, True, b], "must be a numpy array, not bool"),
         (lambda y, a, b: [y.astype(">f4"), a, b], "must be float32, not >f4"),
         (lambda y, a, b: [y[1:], a, b], r"must have the shape \(256, 512\), not \(255"),
-        (lambda y, a, b: [y[::-1], a, b], "C-contiguous and writable"),
-        (lambda y, a, b: [np.broadcast_to(y, y.shape), a, b], "C-contiguous and writable"),
+        (lambda y, a, b: [as_strided(y, y.shape, (0, 4)), a, b], "not be broadcast"),
+        (lambda y, a, b: [np.broadcast_to(y, y.shape), a, b], "must be writable"),
         (lambda y, a, b: [y, a, np.ndarray((), "f2", y)], "overlap"),
     ],
 )

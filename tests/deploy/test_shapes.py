@@ -130,6 +130,8 @@ def test_each_shape_has_its_own_capacity(tmp_path):
     (found,) = model.run({"x": np.float32([0, 1, 1, 1, 1])}, out=out)
     assert (found.tolist(), out[0].tolist()) == ([[1, 2, 3, 4]], [[1, 2, 3, 4, -1]])
     assert np.shares_memory(found, out[0])
+    with pytest.raises(Exception, match="must be C-contiguous"):
+        model.run({"x": np.ones(5, np.float32)}, out=[out[0][:, ::-1]])
 
 
 def test_a_budget_holds_for_all_the_shapes():
