@@ -30,7 +30,7 @@ def imported_by(*lines):
 def test_help_imports_nothing_slow():
     names = [command.callback.__name__ for command in app.registered_commands]
     modules = imported_by("", "--help", *(f"{name} --help" for name in names))
-    assert not modules & {*COMPILER, *OTHERS, "numpy", "onnx", "rich"}
+    assert not modules & {*COMPILER, *OTHERS, "numpy", "onnx", "pydantic", "rich"}
 
 
 def test_the_cache_is_shown_without_numpy():
@@ -44,3 +44,8 @@ def test_a_library_runs_without_tvm_or_onnx(cli):
 
 def test_compiling_needs_no_other_runtime_and_no_quantizer(cli):
     assert not imported_by("run model.onnx --input x.npy") & OTHERS
+
+
+def test_explaining_and_folding_need_no_compiler(cli):
+    modules = imported_by("explain model.onnx", "fold model.onnx -o folded.onnx")
+    assert not modules & {"tvm", *OTHERS}

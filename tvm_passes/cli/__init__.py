@@ -2,7 +2,7 @@
 
 import signal
 import sys
-from typing import TYPE_CHECKING, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from ..errors import Error
 from ..installed import HAS_RELAY, wrong_version
@@ -21,8 +21,7 @@ def main() -> None:
         _refuse(str(wrong_version("the command line")))
     try:
         with interruptible():
-            arguments = sys.argv[1:] or ["--help"]
-            status = app(arguments, prog_name="tvm-passes", standalone_mode=False)
+            status = _invoke(sys.argv[1:] or ["--help"])
         sys.exit(status)
     except KeyboardInterrupt:
         sys.exit(128 + signal.SIGINT)
@@ -31,6 +30,20 @@ def main() -> None:
     except typer.TyperException as error:
         problem = error.format_message()
     _refuse(printable(" ".join(problem.split())))
+
+
+def _invoke(arguments: list[str]) -> int | None:
+    """A command is called directly. By way of its group, typer would import pydantic before the
+    command's --help, which takes as long as all the rest."""
+    group: Any = typer.main.get_command(app)
+    command, name = group, "tvm-passes"
+    if arguments[0] in group.commands:
+        command, name, arguments = (
+            group.commands[arguments[0]],
+            f"{name} {arguments[0]}",
+            arguments[1:],
+        )
+    return command.main(arguments, prog_name=name, standalone_mode=False)
 
 
 def _refuse(problem: str) -> NoReturn:

@@ -15,7 +15,6 @@ from ..compare import reference
 from ..errors import Error
 from ..files import check_writable, temporary_folder
 from ..onnx.read import Source, external_files, read, signature_of
-from ..program import as_onnx, is_from_torch, torch_program
 from ..runtime.threads import thread_count
 from ..signature import Signature
 from . import inputs
@@ -27,16 +26,21 @@ class ModelFile:
     """The file is read when it is first needed, and a torch program is exported once."""
 
     def __init__(self, path: Path) -> None:
-        self.path, self.is_from_torch = path.expanduser(), is_from_torch(path)
+        self.path, self.is_from_torch = path.expanduser(), path.suffix.lower() == ".pt2"
 
     @cached_property
     def torch_program(self) -> Any:
+        # That module imports TVM, which `explain` and `fold` do not need for an ONNX file.
+        from ..program import torch_program
+
         return torch_program(self.path)
 
     @cached_property
     def onnx(self) -> Source:
         if not self.is_from_torch:
             return self.path
+        from ..program import as_onnx
+
         with working("Exporting from PyTorch"):
             return as_onnx(self.torch_program)
 
