@@ -7,7 +7,7 @@ PYTEST := pytest -q -n 2 --dist worksteal
 
 .PHONY: demo test test-tools test-relax test-cuda test-relay lint wheel-check
 .PHONY: bench bench-int8 bench-quantize bench-scaling bench-kernels bench-symbolic bench-folding
-.PHONY: bench-relay bench-bundle bench-estimates bench-float16 gpu
+.PHONY: bench-relay bench-bundle bench-estimates bench-float16 bench-service gpu
 
 demo: .venv/installed
 	$(BIN)/tvm-passes demo
@@ -50,6 +50,9 @@ bench-float16: .venv/installed-dev
 
 bench-scaling: .venv/installed
 	$(BIN)/python benchmarks/scaling.py $(ARGS)
+
+bench-service: .venv/installed
+	$(BIN)/python benchmarks/service.py $(ARGS)
 
 bench-kernels: .venv/installed-peers .venv/installed-dev
 	$(BIN)/python benchmarks/kernels.py $(ARGS)

@@ -35,7 +35,6 @@ if TYPE_CHECKING:
     from .deploy.executable import Executable
     from .dump import Dump
     from .kernels.kernel import KernelCall
-    from .program import Program
     from .request import Request
 
 
@@ -58,26 +57,13 @@ def compile(
     `precision="float16"` stores the weights in float16, and multiplies in it where that is faster.
     """
     with unforked(), short_of_memory("cannot compile the model"):
-        settings = target, threads, zero_variance, precision
-        code, workspaces = Compiler(Source(model), *settings).code(input_shapes)
-        if code.latest and code.latest.is_new:
-            give_back(code.latest.is_large)
-        return Model(code, threads, workspaces)
-
-
-def compile_program(
-    program: Program,
-    target: str | os.PathLike[str] | Target,
-    input_shapes: InputShapes | None,
-    threads: int | None,
-    zero_variance: str,
-    precision: str | None,
-    dump: Dump | None = None,
-) -> Model:
-    """A model that has been read already, and so does not use the cache."""
-    compiler = Compiler(Source(None, program), target, threads, zero_variance, precision, dump)
-    code, workspaces = compiler.code(input_shapes)
-    return Model(code, threads, workspaces)
+        compiler = Compiler(Source(model), target, threads, zero_variance, precision)
+        result = compiler.model(input_shapes)
+        # Unless dimensions are open, this was the last reference to the model's own weights.
+        del compiler
+        if (build := result._latest) and build.is_new:  # noqa: SLF001
+            give_back(build.is_large)
+        return result
 
 
 def _callers_context() -> Any:
@@ -107,6 +93,7 @@ class Compiler:
         zero_variance: str,
         precision: str | None,
         dump: Dump | None = None,
+        may_cache: bool = True,
     ) -> None:
         check_threads(threads)
         if not fingerprint.is_shipped_profile(target):
@@ -118,7 +105,7 @@ class Compiler:
         self._context, self._weights = _callers_context(), SharedWeights()
         self._layouts: dict[str, Sequence[str]] = {}
         # Whoever has instruments wants to see the passes run.
-        self._cache = None if self._context or dump else Cache.of_user()
+        self._cache = Cache.of_user() if may_cache and not (self._context or dump) else None
         if self._cache and (digest := source.digest()):
             self._key = fingerprint.key(digest, str(target), self._threads, self._settings)
         else:
@@ -127,15 +114,17 @@ class Compiler:
         self.signature = signature_from_dict(facts["signature"])
         self._runs_here, self._is_for_gpu = facts["runs_here"], facts["is_for_gpu"]
 
-    def code(self, input_shapes: InputShapes | None) -> tuple[Listed | OnDemand, Workspaces]:
+    def model(self, input_shapes: InputShapes | None) -> Model:
         first, *_ = signatures = self.signature.with_each(input_shapes)
         workspaces = Workspaces()
         if first.is_fixed:
-            return Listed(replace(self.build(signatures), parts=())), workspaces
+            return Model(
+                Listed(replace(self.build(signatures), parts=())), self._threads, workspaces
+            )
         if not self._runs_here and not first.with_rows(1).is_fixed:
             first.require_fixed()
         self._source.detach()
-        return OnDemand(first, self, workspaces.clear), workspaces
+        return Model(OnDemand(first, self, workspaces.clear), self._threads, workspaces)
 
     @cached_property
     def _request(self) -> Request:
@@ -202,7 +191,7 @@ class Compiler:
 
     def _compiled(
         self, signatures: Sequence[Signature], open_batch: Sequence[str]
-    ) -> tuple[Executable, Sequence[KernelCall]]:
+    ) -> tuple[Executable, Sequence[Sequence[KernelCall]]]:
         from tvm.ir.transform import PassContext
 
         context = self._context or PassContext()

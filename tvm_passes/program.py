@@ -7,15 +7,15 @@ import sys
 from collections.abc import Collection
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any, Protocol
-
-import tvm
+from typing import TYPE_CHECKING, Any, Protocol
 
 from .errors import Error
 from .fold.plan import Options
 from .fold.report import Report
-from .relax.program import RelaxProgram
 from .signature import Signature
+
+if TYPE_CHECKING:
+    import tvm
 
 
 class Program(Protocol):
@@ -40,7 +40,10 @@ class Program(Protocol):
 
 def read_program(source: Any, content: bytes | None = None) -> Program:
     """`content` is what the ONNX file `source` held, if it has been read already."""
-    if isinstance(source, tvm.IRModule):
+    # Whoever has a module has imported TVM already.
+    if (tvm := sys.modules.get("tvm")) and isinstance(source, tvm.IRModule):
+        from .relax.program import RelaxProgram
+
         return RelaxProgram(source)
     from .onnx.program import OnnxProgram
 

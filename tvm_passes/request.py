@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from typing import Any
 
 import tvm
@@ -15,11 +16,11 @@ from tvm.target import Target
 from .deploy import cpu, gpu
 from .deploy.bundle import Bundle, budget
 from .deploy.bundle.memory import Memory
-from .deploy.bundle.steps import Steps
+from .deploy.bundle.steps import Shared, Steps
 from .deploy.executable import Executable, Functions, entry_of
 from .deploy.machine_code import MachineCode
 from .deploy.manifest import Entry, Manifest
-from .deploy.weights import Weight
+from .deploy.weights import SharedWeights, Weight
 from .dump import Dump
 from .errors import reported_as
 from .fold.plan import Options
@@ -36,22 +37,16 @@ from .runtime.threads import MOST_THREADS
 from .signature import Signature
 
 
-def lead_first(signatures: Sequence[Signature]) -> list[int]:
-    """The order in which to lower them. The others follow the layouts of the one of median size."""
-    numbers = range(len(signatures))
-    by_size = sorted(numbers, key=lambda i: sum(map(math.prod, signatures[i].shapes)))
-    return sorted(numbers, key=by_size[len(by_size) // 2].__ne__)
+@dataclass(frozen=True)
+class _Lowered:
+    """The model for one set of shapes, after our passes."""
 
-
-def _batch_costs(calls: Sequence[KernelCall], backend: Backend) -> tuple[float, ...]:
-    if not isinstance(machine := backend.device, Machine):
-        return ()
-    # A core does two multiply-adds of a vector in a cycle.
-    speed = 4 * machine.lanes("float32") * machine.cores
-    return batches.estimated_costs(
-        (call.operations / speed, call.weight_bytes / machine.memory_bytes_per_cycle)
-        for call in calls
-    )
+    number: int
+    module: tvm.IRModule
+    report: Report
+    calls: list[KernelCall]
+    layouts: Layouts
+    """Its own, and those of the shapes before it."""
 
 
 @dataclass(frozen=True)
@@ -69,42 +64,83 @@ class Request:
 
     def library(
         self, threads: int | None, open_batch: Sequence[str], layouts: Layouts
-    ) -> tuple[Executable, list[KernelCall]]:
-        """For TVM's virtual machine, with the calls of the first shape. `layouts` are those in
+    ) -> tuple[Executable, list[list[KernelCall]]]:
+        """For TVM's virtual machine, with the calls of each shape. `layouts` are those in
         which earlier builds have the weights."""
-        target, signatures = self.target, self.signatures
-        are_listed = len(signatures) > 1 and not open_batch
+        target, count = self.target, len(self.signatures)
+        are_listed = count > 1 and not open_batch
         backend = self._backend(threads).following(layouts, are_listed)
-        lowered: dict[int, tuple[tvm.IRModule, Report, list[KernelCall]]] = {}
-        for number in lead_first(signatures) if are_listed else range(len(signatures)):
-            module, report = self.program.folded(signatures[number], self.options)
-            with self._compiling():
-                module, passes = self._lowered(module, backend, False)
-            report = joined(report, Report(warnings=passes.shape_warnings))
-            lowered[number], backend = (module, report, passes.calls), backend.after(passes.calls)
-        modules, (report, *_), (calls, *_) = zip(*map(lowered.get, sorted(lowered)), strict=True)
+        order = self._median_first() if are_listed else range(count)
         if arch := gpu.architecture(target):
             gpu.prefer_nvcc()
+        # Each shape is done with before the next, since it has its own copy of the weights.
+        draft, shared = self.code.draft(), SharedWeights()
+        entries: dict[int, Entry] = {}
+        functions: Functions = {}
+        weights: dict[str, Weight] = {}
+        calls: dict[int, list[KernelCall]] = {}
+        reports = []
+        for shape in self._lowered(self._folded, backend, order, False):
+            with self._compiling():
+                if dump := self._dump_of(shape.number):
+                    dump.kernels(shape.module, shape.calls, target, False)
+                names, suffix = draft.add(shape.module), f"_{shape.number}" if count > 1 else ""
+                about = self.signatures[shape.number], names, suffix, target
+                entries[shape.number], own, packed = entry_of(shape.module, *about)
+            functions, weights = functions | own, weights | shared.share(packed)
+            reports.append(shape.report)
+            layouts, attrs = shape.layouts, shape.module.attrs
+            symbols = {var.name_hint: new.name_hint for var, new in names.items()}
+            calls[shape.number] = [
+                replace(c, function=symbols.get(c.function, "")) for c in shape.calls
+            ]
+        del shape, packed
         with self._compiling():
-            if self.dump:
-                self.dump.kernels(modules[0], calls, target, False)
-            parts, names = self.code.compile(modules, target)
-            entries: list[Entry] = []
-            functions: Functions = {}
-            weights: dict[str, Weight] = {}
-            for number, shape in enumerate(zip(modules, signatures, names, strict=True)):
-                suffix = f"_{number}" if len(signatures) > 1 else ""
-                entry, own, packed = entry_of(*shape, suffix, target)
-                entries.append(entry)
-                functions, weights = functions | own, packed | weights
-        machine = cpu.architecture(target), tuple(cpu.features(target)), arch
-        batch = tuple(open_batch), _batch_costs(calls, backend)
+            parts = draft.compiled(target, attrs)
         manifest = Manifest(
-            tuple(entries), report, *machine, self.precision, *batch, backend.layouts
+            tuple(entries[number] for number in range(count)),
+            _merged(reports),
+            cpu.architecture(target),
+            tuple(cpu.features(target)),
+            arch,
+            self.precision,
+            tuple(open_batch),
+            _batch_costs(calls[0], backend),
+            layouts,
         )
-        symbols = {var.name_hint: new.name_hint for var, new in names[0].items()}
-        calls = [replace(call, function=symbols.get(call.function, "")) for call in calls]
-        return Executable(manifest, functions, parts, weights, target, modules[0].attrs), calls
+        executable = Executable(manifest, functions, parts, weights, target, attrs)
+        return executable, [calls[number] for number in range(count)]
+
+    def bundle(
+        self,
+        name: str,
+        threads: int | None,
+        capacity: int | None = None,
+        max_ram: int | None = None,
+    ) -> tuple[Bundle, Report]:
+        """As C that needs no runtime. Its arena has scratch for `threads` threads."""
+        backend, machine = Backend.of(self.target, self.precision), Machine.of(self.target)
+        backend, order = backend.following({}, True), self._median_first()
+        # Only the last is kept for another attempt, since each has a copy of the weights.
+        folded = lru_cache(1)(self._folded)
+
+        def lower(device: Machine) -> budget.Draft:
+            shared, shapes = Shared(device.cores), {}
+            for each in self._lowered(folded, replace(backend, device=device), order, True):
+                with self._compiling():
+                    steps = Steps(each.module, self.signatures[each.number], shared, capacity)
+                module = each.module if self.dump else None
+                shapes[each.number] = budget.Lowered(steps, each.calls, each.report, module)
+            in_order = [shapes[number] for number in sorted(shapes)]
+            return budget.Draft(in_order, Memory([shape.steps for shape in in_order], shared))
+
+        draft = budget.within(max_ram, replace(machine, cores=threads or machine.cores), lower)
+        with self._compiling():
+            bundle = Bundle.of(draft.memory, self.target, name, self.precision)
+            for number, shape in enumerate(draft.shapes):
+                if dump := self._dump_of(number):
+                    dump.kernels(shape.module, shape.calls, self.target, True)
+        return bundle, _merged([draft.shapes[number].report for number in order])
 
     def _backend(self, threads: int | None) -> Backend:
         """With tiles for the threads that were asked for, or that this machine can give."""
@@ -117,38 +153,35 @@ class Request:
             cores = min(threads or machine.cores, MOST_THREADS)
         return replace(backend, device=replace(machine, cores=cores))
 
-    def bundle(
-        self,
-        name: str,
-        threads: int | None,
-        capacity: int | None = None,
-        max_ram: int | None = None,
-    ) -> tuple[Bundle, Report]:
-        """As C that needs no runtime. Its arena has scratch for `threads` threads."""
-        folded, report = self.program.folded(self.signatures[0], self.options)
-        backend, machine = Backend.of(self.target, self.precision), Machine.of(self.target)
-        count = threads or machine.cores
+    def _median_first(self) -> list[int]:
+        """The shapes' numbers. The others pack their weights as the first does."""
+        sizes = [sum(map(math.prod, each.shapes)) for each in self.signatures]
+        first = sorted(range(len(sizes)), key=sizes.__getitem__)[len(sizes) // 2]
+        return [first, *(number for number in range(len(sizes)) if number != first)]
 
-        def lower(device: Machine) -> budget.Draft:
-            module, passes = self._lowered(folded, replace(backend, device=device), True)
-            memory = Memory(Steps(module, self.signatures[0], count, capacity))
-            return budget.Draft(module, passes.calls, passes.shape_warnings, memory)
+    def _folded(self, number: int) -> tuple[tvm.IRModule, Report]:
+        return self.program.folded(self.signatures[number], self.options)
 
-        with self._compiling():
-            draft = budget.within(max_ram, machine, lower)
-            bundle = Bundle.of(draft.memory, self.target, name, self.precision)
-            if self.dump:
-                self.dump.kernels(draft.module, draft.calls, self.target, True)
-        return bundle, joined(report, Report(warnings=draft.warnings))
+    def _dump_of(self, number: int) -> Dump | None:
+        return self.dump and self.dump.of_shape(number, len(self.signatures))
 
     def _lowered(
-        self, module: tvm.IRModule, backend: Backend, for_bundle: bool
-    ) -> tuple[tvm.IRModule, Any]:
-        """The module after our passes, and those passes, which know what they did."""
+        self,
+        folded: Callable[[int], tuple[tvm.IRModule, Report]],
+        backend: Backend,
+        order: Iterable[int],
+        for_bundle: bool,
+    ) -> Iterator[_Lowered]:
         options = replace(self.options, fold=False)
-        after_phase = self.dump.phase if self.dump else None
-        passes: Any = Pipeline(options, for_bundle, after_phase, lambda _: backend)
-        return passes(module), passes
+        for number in order:
+            (module, report), dump = folded(number), self._dump_of(number)
+            after_phase = dump.phase if dump else None
+            passes: Any = Pipeline(options, for_bundle, after_phase, _always(backend))
+            with self._compiling():
+                module = passes(module)
+            report = joined(report, Report(warnings=passes.shape_warnings))
+            backend = backend.after(passes.calls)
+            yield _Lowered(number, module, report, passes.calls, backend.layouts)
 
     @contextmanager
     def _compiling(self) -> Iterator[None]:
@@ -158,3 +191,25 @@ class Request:
         context = nullcontext() if is_watched else with_defaults({"tirx.disable_assert": True})
         with reported_as("TVM cannot compile the model"), self.target, context:
             yield
+
+
+def _always(backend: Backend) -> Callable[[Target], Backend]:
+    return lambda _: backend
+
+
+def _merged(reports: Sequence[Report]) -> Report:
+    """The first, with the warnings of all."""
+    more = (text for report in reports[1:] for text in report.warnings)
+    new = dict.fromkeys(text for text in more if text not in reports[0].warnings)
+    return joined(reports[0], Report(warnings=tuple(new)))
+
+
+def _batch_costs(calls: Sequence[KernelCall], backend: Backend) -> tuple[float, ...]:
+    if not isinstance(machine := backend.device, Machine):
+        return ()
+    # A core does two multiply-adds of a vector in a cycle.
+    speed = 4 * machine.lanes("float32") * machine.cores
+    return batches.estimated_costs(
+        (call.operations / speed, call.weight_bytes / machine.memory_bytes_per_cycle)
+        for call in calls
+    )

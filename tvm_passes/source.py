@@ -5,7 +5,9 @@ from __future__ import annotations
 import hashlib
 import os
 import sys
+from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -19,9 +21,10 @@ _MOST_BYTES = 2 << 30
 
 
 class Source:
-    def __init__(self, model: Any, program: Program | None = None) -> None:
-        """`program` is `model`, if that has been read already."""
-        self._model, self._program = model, program
+    def __init__(self, model: Any, read: Callable[[bytes | None], Program] | None = None) -> None:
+        """`read` is in place of `read_program`, and is given the file's content, if known."""
+        self._model, self._read = model, read
+        self._program: Program | None = None
         self._content: bytes | None = None
         """Of an ONNX file that holds its own weights."""
         self._stamps: dict[Path, object] = {}
@@ -30,7 +33,7 @@ class Source:
         if self._program is None:
             from .program import read_program
 
-            program = read_program(self._model, self._content)
+            program = (self._read or partial(read_program, self._model))(self._content)
             for path, stamp in self._stamps.items():
                 if _stamp(path) != stamp:
                     raise Error(f"{path} changed while it was being read")

@@ -154,4 +154,4 @@ def is_tie(real, scale):
 
 
 def calls(compiled):
-    return compiled._latest.calls
+    return compiled._latest.calls[0]

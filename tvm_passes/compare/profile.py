@@ -37,10 +37,13 @@ class KernelTime:
 
 
 def kernel_times(model: Model, inputs: Inputs) -> list[KernelTime]:
-    """In the order of the calls. Each time is a median. The model has one shape, and was compiled
-    without the cache, which does not keep what each kernel is for."""
+    """In the order of the calls. Each time is a median. The model was compiled for the shapes of
+    `inputs`, and not by way of the cache, which does not keep what each kernel is for."""
     built = model._latest
     assert built
+    entry = model._shapes.index(
+        model._signature.with_shapes({k: x.shape for k, x in inputs.items()})
+    )
     device = tvm.cuda() if built.manifest.gpu else tvm.cpu()
     calls: list[tuple[str, int]] = []
     runs: list[list[float]] = []
@@ -58,7 +61,7 @@ def kernel_times(model: Model, inputs: Inputs) -> list[KernelTime]:
     # In a model of its own, which is dropped with the instrument.
     workspace = Workspace()
     watched = Model(Listed(built), model._threads, Workspaces([workspace]))
-    built.runner().watch(workspace, tvm_ffi.convert(watch))
+    built.runner(entry).watch(workspace, tvm_ffi.convert(watch))
     end = time.perf_counter() + _SECONDS
     while len(runs) < _LEAST_RUNS or time.perf_counter() < end:
         runs.append([])
@@ -68,7 +71,7 @@ def kernel_times(model: Model, inputs: Inputs) -> list[KernelTime]:
     seen = Counter[str]()
     for i, (name, size) in enumerate(calls):
         # The slices of a batch make the same calls over again.
-        claims = [claim for claim in built.calls if claim.function == name]
+        claims = [claim for claim in built.calls[entry] if claim.function == name]
         number = seen[name] % len(claims) if claims else seen[name]
         claim = claims[number] if claims else KernelCall(name, name)
         row = found.setdefault(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import count
@@ -42,6 +42,8 @@ class Part:
 
     module: tvm.runtime.Module
     names: Mapping[_Body, tvm.ir.GlobalVar]
+    """Of those that other builds may use."""
+    symbols: set[str]
 
     @cached_property
     def object_code(self) -> bytes:
@@ -54,46 +56,52 @@ class MachineCode:
     def __init__(self) -> None:
         self._parts = weakref.WeakSet[Part]()
 
-    def compile(
-        self, modules: Sequence[tvm.IRModule], target: Target
-    ) -> tuple[list[Part], list[Names]]:
-        """The parts that hold the modules' kernels, and each module's names for them."""
-        all_kernels = [_kernels(module) for module in modules]
+    def draft(self) -> Draft:
+        return Draft(self._parts)
+
+
+class Draft:
+    """The kernels of one build, as its shapes are lowered one by one."""
+
+    def __init__(self, parts: weakref.WeakSet[Part]) -> None:
+        self._all_parts = parts
+        self._homes = {body: part for part in parts for body in part.names}
+        self._known = {body: part.names[body] for body, part in self._homes.items()}
+        self._taken = {name for part in parts for name in part.symbols}
+        self._new: dict[tvm.ir.GlobalVar, PrimFunc] = {}
+        self._used: dict[Part, None] = {}
+
+    def add(self, module: tvm.IRModule) -> Names:
+        kernels = {var: f for var, f in module.functions_items() if isinstance(f, tir.PrimFunc)}
         # A kernel that calls another is equal to none, and must be compiled with the other.
-        may_share = not any(contains(f, tvm.ir.GlobalVar) for k in all_kernels for f in k.values())
-        homes = {body: part for part in self._parts if may_share for body in part.names}
-        known = {body: part.names[body] for body, part in homes.items()}
-        taken = {var.name_hint for var in known.values()}
-        new: dict[tvm.ir.GlobalVar, PrimFunc] = {}
-        parts, all_names = [], []
-        for kernels in all_kernels:
-            names, own = {}, {}
-            for var, func in kernels.items():
-                if not may_share or (body := _Body(func)) not in known:
-                    names[var], own[var] = _unused(var, taken, kernels), func
-                    known |= {body: names[var]} if may_share else {}
-                else:
-                    names[var] = known[body]
-                    parts += [homes[body]] if body in homes else []
-            new |= {names[var]: renamed(func, var, names) for var, func in own.items()}
-            all_names.append(names)
-        if new:
-            built = tir.build(tvm.IRModule(new, attrs=modules[0].attrs), target)
-            parts.append(Part(built, {body: var for body, var in known.items() if var in new}))
-            self._parts.add(parts[-1])
-        return list(dict.fromkeys(parts)), all_names
+        may_share = not any(contains(func, tvm.ir.GlobalVar) for func in kernels.values())
+        names, own = {}, {}
+        for var, func in kernels.items():
+            if may_share and (body := _Body(func)) in self._known:
+                names[var] = self._known[body]
+                self._used |= {self._homes[body]: None} if body in self._homes else {}
+            else:
+                names[var], own[var] = self._unused(var, kernels), func
+                self._known |= {body: names[var]} if may_share else {}
+        self._new |= {names[var]: renamed(func, var, names) for var, func in own.items()}
+        return names
 
+    def _unused(
+        self, var: tvm.ir.GlobalVar, others: Iterable[tvm.ir.GlobalVar]
+    ) -> tvm.ir.GlobalVar:
+        """`var`, or one with another number. Its name is taken from now on."""
+        if var.name_hint in self._taken:
+            avoided = self._taken | {each.name_hint for each in others}
+            numbered = (f"{var.name_hint.rstrip(digits)}{n}" for n in count(1))
+            var = tvm.ir.GlobalVar(next(name for name in numbered if name not in avoided))
+        self._taken.add(var.name_hint)
+        return var
 
-def _kernels(module: tvm.IRModule) -> dict[tvm.ir.GlobalVar, PrimFunc]:
-    return {var: f for var, f in module.functions_items() if isinstance(f, tir.PrimFunc)}
-
-
-def _unused(
-    var: tvm.ir.GlobalVar, taken: set[str], others: Iterable[tvm.ir.GlobalVar]
-) -> tvm.ir.GlobalVar:
-    """`var`, or one with another number. Its name is taken from now on."""
-    if var.name_hint in taken:
-        avoided, stem = taken | {each.name_hint for each in others}, var.name_hint.rstrip(digits)
-        var = tvm.ir.GlobalVar(next(f"{stem}{n}" for n in count(1) if f"{stem}{n}" not in avoided))
-    taken.add(var.name_hint)
-    return var
+    def compiled(self, target: Target, attrs: tvm.ir.DictAttrs) -> list[Part]:
+        """The parts that hold all the kernels."""
+        if not self._new:
+            return list(self._used)
+        built = tir.build(tvm.IRModule(self._new, attrs=attrs), target)
+        names = {body: var for body, var in self._known.items() if var in self._new}
+        self._all_parts.add(part := Part(built, names, {var.name_hint for var in self._new}))
+        return [*self._used, part]

@@ -55,7 +55,8 @@ class Build:
     """The library."""
     executable: Executable | None = None
     """Unless it runs from a library."""
-    calls: Sequence[KernelCall] = ()
+    calls: Sequence[Sequence[KernelCall]] = ()
+    """Of each entry. A library does not keep them."""
     is_new: bool = False
     """Whether it was compiled in this process."""
     parts: Sequence[object] = ()

@@ -28,7 +28,7 @@ def run(model, inputs=None, machine=PI_5, tolerance=4e-3):
     for got, want in zip(outputs, reference.evaluate(model, inputs), strict=True):
         assert got.dtype == next(iter(inputs.values())).dtype
         assert_close(got, want, tolerance)
-    return [(c.kernel, c.number_type) for c in compiled._latest.calls if c.operations], outputs
+    return [(c.kernel, c.number_type) for c in compiled._latest.calls[0] if c.operations], outputs
 
 
 def layer_of(kind, net, x, weights=None):
@@ -134,7 +134,7 @@ def test_a_tensor_is_stored_rounded_only_if_every_reader_would_round_it():
     model = net.model(net.conv(net.instance_norm(large), 40, 1), net.op("Add", large, large))
     run(model)
     compiled = tvm_passes.compile(model, "raspberry-pi-5", precision="float16")
-    layers = [c.spec for c in compiled._latest.calls if c.operations]
+    layers = [c.spec for c in compiled._latest.calls[0] if c.operations]
     assert [spec.source.dtype for spec in layers] == ["float32", "float16", "float16"]
 
 
@@ -142,7 +142,7 @@ def test_a_float16_model_multiplies_in_float16_only_if_asked():
     net = Net(dtype=np.float16)
     model = net.model(net.conv(net.relu(net.conv(net.input(1, 16, 8, 8), 16, 3, bias=True)), 8, 3))
     assert {kind for _, kind in run(model)[0]} == {HALF}
-    calls = tvm_passes.compile(model, "raspberry-pi-5")._latest.calls
+    calls = tvm_passes.compile(model, "raspberry-pi-5")._latest.calls[0]
     assert {c.number_type for c in calls if c.operations} == {WEIGHTS}
 
 
