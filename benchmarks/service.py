@@ -36,9 +36,12 @@ memory = [int(status.split(key)[1].split()[0]) / 1e3 for key in ("RssAnon:", "Rs
 print(json.dumps([end - imported, end - start, *memory, hashlib.sha256(y).hexdigest()]))
 """
 ENGINES = {
-    "compile": ("from tvm_passes import compile", "compile(sys.argv[1]).run(inputs)"),
-    "load": ("from tvm_passes import load", "load(sys.argv[1]).run(inputs)"),
-    "peer": ("import onnxruntime", "onnxruntime.InferenceSession(sys.argv[1]).run(None, inputs)"),
+    "compile": ("from tvm_passes import compile", "(kept := compile(sys.argv[1])).run(inputs)"),
+    "load": ("from tvm_passes import load", "(kept := load(sys.argv[1])).run(inputs)"),
+    "peer": (
+        "from onnxruntime import InferenceSession",
+        "(kept := InferenceSession(sys.argv[1])).run(None, inputs)",
+    ),
 }
 WIDTHS = (80, 160, 240, 320, 480, 640, 960, 1280)
 

@@ -119,8 +119,9 @@ class Request:
         max_ram: int | None = None,
     ) -> tuple[Bundle, Report]:
         """As C that needs no runtime. Its arena has scratch for `threads` threads."""
-        backend, machine = Backend.of(self.target, self.precision), Machine.of(self.target)
-        backend, order = backend.following({}, True), self._median_first()
+        backend = Backend.of(self.target, self.precision).following({}, len(self.signatures) > 1)
+        machine, order = backend.device, self._median_first()
+        assert isinstance(machine, Machine)
         # Only the last is kept for another attempt, since each has a copy of the weights.
         folded = lru_cache(1)(self._folded)
 

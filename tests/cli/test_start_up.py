@@ -43,7 +43,14 @@ def test_a_library_runs_without_tvm_or_onnx(cli):
 
 
 def test_compiling_needs_no_other_runtime_and_no_quantizer(cli):
-    assert not imported_by("run model.onnx --input x.npy") & OTHERS
+    # TVM imports PyTorch, if that is installed.
+    assert not imported_by("run model.onnx --input x.npy") & OTHERS - {"torch"}
+
+
+def test_a_model_runs_from_the_cache_without_tvm(cli, tmp_path, monkeypatch):
+    monkeypatch.setenv("TVM_PASSES_CACHE", str(tmp_path / "cache"))
+    assert cli("run model.onnx --input x.npy")[0] == 0
+    assert not imported_by("run model.onnx --input x.npy") & {*COMPILER, *OTHERS}
 
 
 def test_explaining_and_folding_need_no_compiler(cli):

@@ -64,8 +64,8 @@ def test_a_list_of_one_shape_is_format_1_and_each_of_several_must_be_fixed(tmp_p
 
 def test_listed_shapes_pack_their_weights_alike_where_alone_they_would_not():
     net = Net()
-    graph = net.model(net.conv(net.input(1, 96, 1, "width", name="x"), 96, 1))
-    listed = [{"x": (1, 96, 1, width)} for width in (3, 4, 5, 7, 14)]
+    graph = net.model(net.conv(net.input(1, 64, 1, "width", name="x"), 64, 1))
+    listed = [{"x": (1, 64, 1, width)} for width in (4, 6, 7)]
     with pretending("avx512"):
         alone = [tvm_passes.compile(graph, input_shapes=each)._latest for each in listed]
         model = tvm_passes.compile(graph, input_shapes=listed)

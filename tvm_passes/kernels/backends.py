@@ -24,6 +24,8 @@ from .te.llvm import parallel_loops
 
 KINDS = ("llvm", "cuda")
 _REPACKING, _REPACKING_IF_SIZE_FIRST = 1.2, 1.5
+_CYCLES_PER_BYTE = 0.1
+"""If size comes first. Winograd's weights then mostly stay as their taps, which suit any shape."""
 
 Layouts = Mapping[str, Sequence[str]]
 """For a layer, known by a key of its weights, each layout in which they have been packed."""
@@ -59,8 +61,10 @@ class Backend:
 
     def following(self, layouts: Layouts, is_size_first: bool) -> Backend:
         """One that keeps to the layouts of other shapes, so that they all share their weights."""
-        repacking = _REPACKING_IF_SIZE_FIRST if is_size_first else _REPACKING
-        return replace(self, layouts=layouts, repacking=repacking)
+        if not is_size_first or isinstance(device := self.device, Gpu):
+            return replace(self, layouts=layouts, repacking=_REPACKING)
+        device = replace(device, cycles_per_byte=max(device.cycles_per_byte, _CYCLES_PER_BYTE))
+        return replace(self, device=device, layouts=layouts, repacking=_REPACKING_IF_SIZE_FIRST)
 
     def after(self, calls: Iterable[KernelCall]) -> Backend:
         """For the next shape, given the calls of one."""
