@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 import shlex
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from importlib import import_module
@@ -159,20 +159,23 @@ class Signature:
 
     def arrays(self, given: Mapping[str, Any]) -> list[Any]:
         """The checked inputs of one call, in the model's order: numpy's, or TVM's on a GPU."""
-        if type(given) is dict and len(given) == len(self.inputs):
-            # The usual case, in few steps: after a model has run, each one misses the cache.
-            arrays = [given.get(port.name) for port in self.inputs]
-            if [*map(_form, arrays)] == self._forms:
-                return arrays
         if not isinstance(given, Mapping):
             names = [port.name for port in self.inputs]
             raise Error(f"inputs must be a dict from name to array; the model's are {names}")
         self.check_names(given)
         return [_array(port, given) for port in self.inputs]
 
+    def forms(self, given: Any) -> tuple[list[Any], Hashable]:
+        """The inputs as they are, and a key that is equal only if they would pass the same checks
+        and need no copy. It takes few steps: after a model has run, each one misses the cache."""
+        if type(given) is not dict or len(given) != len(self.inputs):
+            return [], None
+        arrays = [*map(given.get, self._names)]
+        return arrays, (*map(_form, arrays),)
+
     @cached_property
-    def _forms(self) -> list[object]:
-        return [(numpy_dtype(port.dtype), port.shape, True) for port in self.inputs]
+    def _names(self) -> list[str]:
+        return [port.name for port in self.inputs]
 
 
 @cache

@@ -100,42 +100,31 @@ def output_types(entry: Entry) -> Sequence[Type | None]:
     return entry.direct.outputs if entry.direct else (None,) * len(entry.signature.outputs)
 
 
-@dataclass(frozen=True)
 class Whole:
     """A call that some entry was compiled for."""
 
-    runner: Runner
-
-    @property
-    def outputs(self) -> Sequence[Type | None]:
-        return output_types(self.runner.entry)
-
-    def run(self, inputs: Sequence[Any], out: Sequence[Any], workspace: Workspace) -> list[Any]:
-        return self.runner.run(inputs, out, workspace)
+    def __init__(self, runner: Runner) -> None:
+        self.outputs, self.run = output_types(runner.entry), runner.run
 
 
-@dataclass(frozen=True)
 class InPieces:
     """A batch, cut into the sizes that were compiled for. The last piece may be short of rows."""
 
-    pieces: Sequence[tuple[Runner, int]]
-    rows: int
-    is_batched: Sequence[bool]
-    """For each input. The others go whole to each piece."""
-
-    @property
-    def outputs(self) -> list[Type]:
-        kinds = filter(None, output_types(self.pieces[0][0].entry))
-        return [(dtype, (self.rows, *shape[1:])) for dtype, shape in kinds]
+    def __init__(
+        self, pieces: Sequence[tuple[Runner, int]], rows: int, is_batched: Sequence[bool]
+    ) -> None:
+        """An input that is not batched goes whole to each piece."""
+        kinds = filter(None, output_types(pieces[0][0].entry))
+        self.outputs: list[Type] = [(dtype, (rows, *shape[1:])) for dtype, shape in kinds]
+        self._pieces, self._is_batched = pieces, is_batched
 
     def run(self, inputs: Sequence[Any], out: Sequence[Any], workspace: Workspace) -> list[Any]:
         kinds, start = zip(out, self.outputs, strict=True), 0
         outputs: list[np.ndarray] = [new_output(kind) if y is None else y for y, kind in kinds]
-        for runner, size in self.pieces:
+        for runner, size in self._pieces:
             rows, start = slice(start, start + size), start + size
-            cut = [
-                x[rows] if is_cut else x for x, is_cut in zip(inputs, self.is_batched, strict=True)
-            ]
+            pairs = zip(inputs, self._is_batched, strict=True)
+            cut = [x[rows] if is_batched else x for x, is_batched in pairs]
             runner.run(cut, [y[rows] for y in outputs], workspace)
         return outputs
 

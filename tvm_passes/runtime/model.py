@@ -24,6 +24,8 @@ from .pool import the_pool
 from .shapes import Listed, OnDemand
 from .threads import check_threads
 
+_PLANS_KEPT = 1024
+
 
 class Model:
     """A compiled model. Get one from `compile` or `load`."""
@@ -32,6 +34,7 @@ class Model:
         self, code: Listed | OnDemand, threads: int | None, workspaces: Workspaces
     ) -> None:
         self._code, self._threads, self._workspaces = code, threads, workspaces
+        self._no_arrays = (None,) * len(code.signature.outputs)
 
     def __del__(self) -> None:
         if sys.is_finalizing() or not (build := self._latest):
@@ -53,31 +56,46 @@ class Model:
         They are new numpy arrays, unless an input is on a GPU: then they are there too, for DLPack.
         With `out`, a list of the caller's arrays, they are written into those, which are returned.
         """
-        signature = self._code.signature
-        arrays, names = signature.arrays(inputs), signature.outputs
-        targets = None if out is None else checks.writable(out, names)
-        with reported_as("the model failed to run"):
-            plan = self._code.plan(tuple(tuple(x.shape) for x in arrays))
-            if any(type(x) is not np.ndarray for x in arrays):
-                self._check_gpu_inputs(arrays, targets)
-            if targets is None:
-                return self._run(plan, arrays, (None,) * len(names))
-            self._run_into(plan, arrays, targets, names)
-        return list(out or ())
+        code = self._code
+        arrays, key = code.signature.forms(inputs)
+        try:
+            if not (plan := code.plans.get(key)):
+                arrays, plan = self._planned(inputs, out)
+            if out is None:
+                return self._run(plan, arrays, self._no_arrays)
+            self._run_into(plan, arrays, out)
+            return list(out)
+        except Exception:
+            with reported_as("the model failed to run"):
+                raise
 
-    def _check_gpu_inputs(self, arrays: Sequence[Any], targets: object) -> None:
+    def _planned(self, inputs: Mapping[str, Any], out: object) -> tuple[list[Any], Plan]:
+        """The checked inputs, and their plan, which is kept for the next of the same form."""
+        signature, plans = self._code.signature, self._code.plans
+        arrays = signature.arrays(inputs)
+        plan = self._code.plan(tuple(tuple(x.shape) for x in arrays))
+        if any(type(x) is not np.ndarray for x in arrays):
+            self._check_gpu_inputs(arrays, out)
+            return arrays, plan
+        if len(plans) >= _PLANS_KEPT:
+            plans.clear()
+        plans[
+            signature.forms({p.name: x for p, x in zip(signature.inputs, arrays, strict=True)})[1]
+        ] = plan
+        return arrays, plan
+
+    def _check_gpu_inputs(self, arrays: Sequence[Any], out: object) -> None:
         pairs = zip(self._signature.inputs, arrays, strict=True)
         where = next(
             f"input {p.name!r} is on {x.device}" for p, x in pairs if type(x) is not np.ndarray
         )
         if not (self._latest and self._latest.manifest.gpu):
             raise Error(f"{where}, and the model runs on cpu")
-        if targets is not None:
+        if out is not None:
             raise Error(f"{where}, and out is for arrays in the CPU's memory")
 
-    def _run_into(
-        self, plan: Plan, arrays: list[Any], targets: list[np.ndarray], names: Sequence[str]
-    ) -> None:
+    def _run_into(self, plan: Plan, arrays: list[Any], out: Sequence[Any]) -> None:
+        targets = checks.writable(out, names := self._signature.outputs)
         checks.check_fit(targets, kinds := plan.outputs, names)
         for i, x in enumerate(arrays):
             if any(np.may_share_memory(x, y) for y in targets):
@@ -85,7 +103,7 @@ class Model:
         if all(kinds):
             self._run(plan, arrays, targets)
             return
-        if len(results := self._run(plan, arrays, (None,) * len(names))) != len(names):
+        if len(results := self._run(plan, arrays, self._no_arrays)) != len(names):
             raise Error("out cannot take an output that is a sequence")
         checks.check_fit(targets, [(y.dtype.name, y.shape) for y in results], names)
         for target, y in zip(targets, results, strict=True):

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from ctypes import addressof
+from functools import lru_cache, partial
 from importlib import import_module
 from itertools import accumulate
 from typing import Any
@@ -27,10 +28,15 @@ _NAIVE, _POOLED = 1, 2
 
 
 def new_output(kind: Type) -> np.ndarray:
-    name, shape = kind
-    if (size := size_in_bytes(shape, name)) < _WORTH_SHARING:
-        return np.empty(shape, numpy_dtype(name))
-    return aligned_bytes(size).view(numpy_dtype(name)).reshape(shape)
+    return _maker(kind)()
+
+
+@lru_cache(maxsize=1024)
+def _maker(kind: Type) -> Callable[[], np.ndarray]:
+    shape, dtype = kind[1], numpy_dtype(kind[0])
+    if (size := size_in_bytes(shape, kind[0])) < _WORTH_SHARING:
+        return partial(np.empty, shape, dtype)
+    return lambda: aligned_bytes(size).view(dtype).reshape(shape)
 
 
 class _Port:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from itertools import count
 from typing import Any, Protocol
@@ -32,7 +32,7 @@ class Listed:
         self.shapes = () if manifest.open_batch else tuple(signatures)
         self._numbers = {each.shapes: number for number, each in enumerate(signatures)}
         self._is_batched = [port.name in manifest.open_batch for port in self.signature.inputs]
-        self._plans: dict[Shapes, Plan] = {}
+        self.plans: dict[Hashable, Plan] = {}
 
     @property
     def report(self) -> Report:
@@ -42,11 +42,9 @@ class Listed:
         return self.latest
 
     def plan(self, shapes: Shapes) -> Plan:
-        if plan := self._plans.get(shapes):
-            return plan
         build, is_batched = self.latest, self._is_batched
         if shapes in self._numbers:
-            return self._plans.setdefault(shapes, Whole(build.runner(self._numbers[shapes])))
+            return Whole(build.runner(self._numbers[shapes]))
         if not any(is_batched):
             known = " or ".join(each.shown_shapes for each in self.shapes)
             given = self.signature.with_all(shapes).shown_shapes
@@ -84,6 +82,8 @@ class OnDemand:
         self._costs: tuple[float, ...] = ()
         self._warnings: tuple[str, ...] = ()
         self.latest: Build | None = None
+        self.plans: dict[Hashable, Plan] = {}
+        """Emptied at each new build, so that those still in use are seen to be."""
 
     @property
     def report(self) -> Report:
@@ -100,6 +100,8 @@ class OnDemand:
             runners = {
                 size: self._runner(self._resized(shapes, size)) for size in dict.fromkeys(cut)
             }
+            if cut == (rows,):
+                return Whole(runners[rows])
             if all(_keeps_rows(runner, size) for size, runner in runners.items()):
                 return InPieces([(runners[size], size) for size in cut], rows, self._is_batched)
         return Whole(self._runner(shapes))
@@ -128,6 +130,7 @@ class OnDemand:
                 if not (kept := self._builds.get(shapes)):
                     build = self._compiler.build([self.signature.with_all(shapes)])
                     kept = self._builds[shapes] = [build, next(self._clock)]
+                    self.plans.clear()
                     if len(self._builds) > BUILDS_KEPT:
                         del self._builds[min(self._builds, key=lambda each: self._builds[each][1])]
                         self._on_eviction()
