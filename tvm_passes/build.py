@@ -24,6 +24,7 @@ from .runtime.cache import Cache
 from .runtime.forks import unforked
 from .runtime.memory import Workspaces, give_back
 from .runtime.model import Model
+from .runtime.pool import the_pool
 from .runtime.shapes import Listed, OnDemand
 from .runtime.threads import check_threads
 from .signature import InputShapes, Signature
@@ -75,6 +76,17 @@ def _callers_context() -> Any:
     return now if any(map(len, settings)) or now.opt_level != default.opt_level else None
 
 
+def _shrink(executable: Executable) -> None:
+    """For a model that will hold many builds. Without a linker they only take more memory."""
+    from .deploy.library import linker
+
+    the_pool()
+    with suppress(Error), reported_as("cannot link the kernels"):
+        for part in executable.parts:
+            if not part.is_linked:
+                part.link(linker(executable.target))
+
+
 def _in_memory(executable: Executable) -> Build:
     from .deploy.library import link
 
@@ -103,6 +115,7 @@ class Compiler:
         self._source, self._target, self._dump = source, target, dump
         self._threads, self._settings = threads and int(threads), (zero_variance, precision)
         self._context, self._weights = _callers_context(), SharedWeights()
+        self._is_open = False
         self._layouts: dict[str, Sequence[str]] = {}
         # Whoever has instruments wants to see the passes run.
         self._cache = Cache.of_user() if may_cache and not (self._context or dump) else None
@@ -118,12 +131,11 @@ class Compiler:
         first, *_ = signatures = self.signature.with_each(input_shapes)
         workspaces = Workspaces()
         if first.is_fixed:
-            return Model(
-                Listed(replace(self.build(signatures), parts=())), self._threads, workspaces
-            )
+            return Model(Listed(self.build(signatures)), self._threads, workspaces)
         if not self._runs_here and not first.with_rows(1).is_fixed:
             first.require_fixed()
         self._source.detach()
+        self._is_open = True
         return Model(OnDemand(first, self, workspaces.clear), self._threads, workspaces)
 
     @cached_property
@@ -181,11 +193,11 @@ class Compiler:
         else:
             executable, calls = self._compiled(signatures, open_batch)
             stored = cache and self._stored(cache, key, executable)
+            if self._is_open and self._runs_here and not self._is_for_gpu:
+                _shrink(executable)
             weights = self._weights.share((stored or executable).weights)
             build = stored or _in_memory(replace(executable, weights=weights))
-            build = replace(
-                build, weights=weights, calls=calls, is_new=True, parts=executable.parts
-            )
+            build = replace(build, weights=weights, calls=calls, is_new=True)
         self._layouts |= build.manifest.layouts
         return build
 

@@ -18,14 +18,14 @@ from .deploy.bundle import Bundle, budget
 from .deploy.bundle.memory import Memory
 from .deploy.bundle.steps import Shared, Steps
 from .deploy.executable import Executable, Functions, entry_of
-from .deploy.machine_code import MachineCode
+from .deploy.machine_code import Draft, MachineCode
 from .deploy.manifest import Entry, Manifest
 from .deploy.weights import SharedWeights, Weight
 from .dump import Dump
 from .errors import reported_as
 from .fold.plan import Options
 from .fold.report import Report, joined
-from .kernels.backends import Backend, Layouts
+from .kernels.backends import Backend, Layouts, forget_kernels
 from .kernels.cpu.machine import Machine, is_measured
 from .kernels.kernel import KernelCall
 from .program import Program
@@ -59,7 +59,7 @@ class Request:
     options: Options
     dump: Dump | None = None
     precision: str | None = None
-    code: MachineCode = field(default_factory=MachineCode)
+    code: MachineCode = field(default_factory=dict)
     """Requests that differ only in their shapes share it."""
 
     def library(
@@ -74,7 +74,7 @@ class Request:
         if arch := gpu.architecture(target):
             gpu.prefer_nvcc()
         # Each shape is done with before the next, since it has its own copy of the weights.
-        draft, shared = self.code.draft(), SharedWeights()
+        draft, shared = Draft(self.code), SharedWeights()
         entries: dict[int, Entry] = {}
         functions: Functions = {}
         weights: dict[str, Weight] = {}
@@ -95,6 +95,7 @@ class Request:
                 replace(c, function=symbols.get(c.function, "")) for c in shape.calls
             ]
         del shape, packed
+        forget_kernels()
         with self._compiling():
             parts = draft.compiled(target, attrs)
         manifest = Manifest(

@@ -17,6 +17,7 @@ from tests import reference
 from tests.runtime.support import assert_runs, classifier, noise
 from tests.support import assert_close, pretending
 from tvm_passes.compare.net import Net
+from tvm_passes.deploy import toolchain
 from tvm_passes.request import Request
 from tvm_passes.runtime import batches, shapes
 
@@ -75,7 +76,10 @@ def test_listed_shapes_pack_their_weights_alike_where_alone_they_would_not():
         assert_runs(model, graph, noise(*each["x"]))
 
 
-def test_a_new_shape_reuses_weights_and_equal_kernels():
+@pytest.mark.parametrize("has_linker", [True, False])
+def test_a_new_shape_reuses_weights_and_equal_kernels(has_linker, monkeypatch):
+    if not has_linker:
+        monkeypatch.setattr(toolchain, "_candidates", lambda *_: ())
     model, builds = tvm_passes.compile(graph := classifier(1, 3, 20, "width", width=64)), []
     for width in 20, 24:
         assert_runs(model, graph, noise(1, 3, 20, width))
@@ -83,9 +87,11 @@ def test_a_new_shape_reuses_weights_and_equal_kernels():
     first, second = builds
     assert first.weights
     assert all(second.weights[digest] is weight for digest, weight in first.weights.items())
-    (earlier,), (own,) = first.parts, set(second.parts) - set(first.parts)
-    assert earlier in second.parts
-    assert not any("dense" in var.name_hint for var in own.names.values())
+    earlier, own = second.executable.parts
+    assert own.is_linked == has_linker
+    assert [earlier] == first.executable.parts
+    assert "tvm_passes_dense" in earlier.symbols
+    assert not any("dense" in name for name in own.symbols)
 
 
 def test_only_the_shapes_used_last_are_kept(monkeypatch):

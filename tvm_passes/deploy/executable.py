@@ -50,7 +50,7 @@ class Executable:
 
     def module(self) -> tvm.runtime.Module:
         """For our runtime. LLVM emits the kernels' machine code when they are first called for."""
-        return self._with_bytecode(self.functions)
+        return self._with_bytecode(self.functions, self.parts)
 
     def for_library(self, contents: Contents) -> tvm.runtime.Module:
         """With what TVM's runtime calls: each `main`, and the manifest."""
@@ -65,8 +65,10 @@ class Executable:
         with builder.function(manifest.FUNCTION, []):
             text = replace(self.manifest, contents=contents).to_json()
             builder.emit_func_output(tvm.ir.StringImm(text))
-        return self._with_bytecode(functions | dict(builder.get().functions_items()))
+        # The linker is given the machine code of all the parts.
+        parts = [part for part in self.parts if not part.is_linked]
+        return self._with_bytecode(functions | dict(builder.get().functions_items()), parts)
 
-    def _with_bytecode(self, functions: Functions) -> tvm.runtime.Module:
-        kernels, (others, constants) = (p.module for p in self.parts), external_modules(self.attrs)
+    def _with_bytecode(self, functions: Functions, parts: Sequence[Part]) -> tvm.runtime.Module:
+        kernels, (others, constants) = (p.module for p in parts), external_modules(self.attrs)
         return with_bytecode(tvm.IRModule(functions), [*kernels, *others], constants, self.target)

@@ -62,7 +62,7 @@ def link(executable: Executable, path: Path, scratch: Path | None = None) -> Non
         others = (
             m for m in modules_in(module) if m.kind == "llvm" and not any(map(m.same_as, own))
         )
-        codes = [*(part.object_code for part in executable.parts), *map(object_code, others)]
+        codes = [*(part.object_code() for part in executable.parts), *map(object_code, others)]
         inputs = {f"kernels{i}.o": code for i, code in enumerate(codes)}
         inputs["imports.s"] = (INCLUDE_SERIALIZED + _INCLUDE_CONTENTS).encode()
         for name, content in (*inputs.items(), ("imports.bin", rest)):

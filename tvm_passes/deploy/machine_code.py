@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import weakref
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import cached_property
 from itertools import count
 from string import digits
 
@@ -17,9 +15,14 @@ from .._tvm import PrimFunc, tir
 from .._tvm.codegen import object_code
 from .._tvm.nodes import contains
 from .._tvm.relax import renamed
+from .._tvm.runtime import load_library
+from ..files import temporary_folder
+from .toolchain import Toolchain
 
 Names = dict[tvm.ir.GlobalVar, tvm.ir.GlobalVar]
 """For each of a module's functions, what it is called in a build."""
+_PARTS_KEPT = 3
+"""To know a part's kernels again takes their TensorIR, which is tens of megabytes."""
 
 
 class _Body:
@@ -36,38 +39,43 @@ class _Body:
         return isinstance(other, _Body) and tvm_ffi.structural_equal(self.func, other.func)
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Part:
     """Kernels that were compiled together."""
 
     module: tvm.runtime.Module
-    names: Mapping[_Body, tvm.ir.GlobalVar]
-    """Of those that other builds may use."""
     symbols: set[str]
+    _object_code: bytes = b""
 
-    @cached_property
+    @property
+    def is_linked(self) -> bool:
+        return bool(self.module.kind != "llvm")
+
     def object_code(self) -> bytes:
-        return object_code(self.module)
+        self._object_code = self._object_code or object_code(self.module)
+        return self._object_code
+
+    def link(self, linker: Toolchain) -> None:
+        """It becomes a loaded library, in place of LLVM's IR, which is a hundred times as large."""
+        with temporary_folder() as folder:
+            (folder / "kernels.o").write_bytes(self.object_code())
+            linker.cc(folder, "-shared", "-o", "kernels.so", "kernels.o", "-lm")
+            self.module = load_library(str(folder / "kernels.so"))
 
 
-class MachineCode:
-    """For one target. A part is forgotten with the last build that has it."""
-
-    def __init__(self) -> None:
-        self._parts = weakref.WeakSet[Part]()
-
-    def draft(self) -> Draft:
-        return Draft(self._parts)
+MachineCode = dict[Part, dict[_Body, tvm.ir.GlobalVar]]
+"""The parts of one model that were used last, each with the kernels that other builds may use.
+No two of them have a symbol in common."""
 
 
 class Draft:
     """The kernels of one build, as its shapes are lowered one by one."""
 
-    def __init__(self, parts: weakref.WeakSet[Part]) -> None:
-        self._all_parts = parts
-        self._homes = {body: part for part in parts for body in part.names}
-        self._known = {body: part.names[body] for body, part in self._homes.items()}
-        self._taken = {name for part in parts for name in part.symbols}
+    def __init__(self, earlier: MachineCode) -> None:
+        self._earlier = earlier
+        self._homes = {body: part for part, bodies in earlier.items() for body in bodies}
+        self._known = {body: earlier[part][body] for body, part in self._homes.items()}
+        self._taken = {name for part in earlier for name in part.symbols}
         self._new: dict[tvm.ir.GlobalVar, PrimFunc] = {}
         self._used: dict[Part, None] = {}
 
@@ -99,9 +107,13 @@ class Draft:
 
     def compiled(self, target: Target, attrs: tvm.ir.DictAttrs) -> list[Part]:
         """The parts that hold all the kernels."""
-        if not self._new:
-            return list(self._used)
-        built = tir.build(tvm.IRModule(self._new, attrs=attrs), target)
-        names = {body: var for body, var in self._known.items() if var in self._new}
-        self._all_parts.add(part := Part(built, names, {var.name_hint for var in self._new}))
-        return [*self._used, part]
+        parts, earlier = list(self._used), self._earlier
+        for part in parts:
+            earlier[part] = earlier.pop(part)
+        if self._new:
+            built = tir.build(tvm.IRModule(self._new, attrs=attrs), target)
+            parts.append(Part(built, {var.name_hint for var in self._new}))
+            earlier[parts[-1]] = {body: v for body, v in self._known.items() if v in self._new}
+        for part in list(earlier)[:-_PARTS_KEPT]:
+            del earlier[part]
+        return parts

@@ -23,9 +23,10 @@ from .te import schedules
 from .te.llvm import parallel_loops
 
 KINDS = ("llvm", "cuda")
-_REPACKING, _REPACKING_IF_SIZE_FIRST = 1.2, 1.5
+_REPACKING, _REPACKING_IF_SIZE_FIRST = 1.1, 1.5
 _CYCLES_PER_BYTE = 0.1
-"""If size comes first. Winograd's weights then mostly stay as their taps, which suit any shape."""
+"""For a second copy of a layer's weights or, if size comes first, for any. Winograd's then mostly
+stay as their taps, which suit every shape."""
 
 Layouts = Mapping[str, Sequence[str]]
 """For a layer, known by a key of its weights, each layout in which they have been packed."""
@@ -63,8 +64,9 @@ class Backend:
         """One that keeps to the layouts of other shapes, so that they all share their weights."""
         if not is_size_first or isinstance(device := self.device, Gpu):
             return replace(self, layouts=layouts, repacking=_REPACKING)
-        device = replace(device, cycles_per_byte=max(device.cycles_per_byte, _CYCLES_PER_BYTE))
-        return replace(self, device=device, layouts=layouts, repacking=_REPACKING_IF_SIZE_FIRST)
+        return replace(
+            self, device=_sparing(device), layouts=layouts, repacking=_REPACKING_IF_SIZE_FIRST
+        )
 
     def after(self, calls: Iterable[KernelCall]) -> Backend:
         """For the next shape, given the calls of one."""
@@ -79,7 +81,8 @@ class Backend:
     def _device_for(self, weights: str) -> Machine | Gpu:
         if weights not in self.layouts or isinstance(self.device, Gpu):
             return self.device
-        return replace(self.device, packed=tuple(self.layouts[weights]), repacking=self.repacking)
+        packed = tuple(self.layouts[weights])
+        return replace(_sparing(self.device), packed=packed, repacking=self.repacking)
 
     def kernel(self, spec: Spec, weights: str = "") -> Kernel:
         """`weights` is the layer's key in `layouts`."""
@@ -112,6 +115,15 @@ class Backend:
         if self.multiplies_float16 and dtype in ("float16", "float32"):
             return self.device.lanes("float16")
         return self.device.lanes(widened(dtype) if dtype in FLOATS else "int32")
+
+
+def forget_kernels() -> None:
+    """Those of one model take tens of megabytes."""
+    _first_kernel.cache_clear()
+
+
+def _sparing(machine: Machine) -> Machine:
+    return replace(machine, cycles_per_byte=max(machine.cycles_per_byte, _CYCLES_PER_BYTE))
 
 
 @lru_cache(maxsize=2048)

@@ -12,12 +12,15 @@ from itertools import combinations
 
 LARGEST = 32
 """Past so many rows, a layer's weights cost next to nothing for each."""
-_CANDIDATES = (2, 3, 4, 6, 8, 12, 16, 24, LARGEST)
+_CANDIDATES = (2, 4, 6, 8, 12, 16, 24, LARGEST)
+"""An odd number of images splits unevenly among the cores."""
 _MORE_SIZES = 2
 """Besides 1."""
 _KERNEL_CYCLES = 5_000
 """To call a kernel, and to start and join its threads."""
-_PIECE_CYCLES = 30_000
+_PIECE_CYCLES = 50_000
+_WASTE = 0.15
+"""The rows' worth of arithmetic that ragged tiles and uneven shares cost, whatever the batch."""
 
 
 def estimated_costs(kernels: Iterable[tuple[float, float]]) -> tuple[float, ...]:
@@ -26,7 +29,7 @@ def estimated_costs(kernels: Iterable[tuple[float, float]]) -> tuple[float, ...]
     kernels = list(kernels)
     fixed = _PIECE_CYCLES + _KERNEL_CYCLES * len(kernels)
     return tuple(
-        round(fixed + sum(math.hypot(rows * work, weights) for work, weights in kernels))
+        round(fixed + sum(math.hypot((rows + _WASTE) * work, weights) for work, weights in kernels))
         for rows in range(1, LARGEST + 1)
     )
 

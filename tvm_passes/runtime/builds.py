@@ -59,8 +59,6 @@ class Build:
     """Of each entry. A library does not keep them."""
     is_new: bool = False
     """Whether it was compiled in this process."""
-    parts: Sequence[object] = ()
-    """Its compiled kernels, which the builds for other shapes can use while it lives."""
     _runners: dict[int, Runner] = field(default_factory=dict)
     _lock: threading.Lock = field(default_factory=threading.Lock)
 

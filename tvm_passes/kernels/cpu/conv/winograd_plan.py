@@ -155,7 +155,8 @@ def plan_for(conv: Conv, machine: Machine) -> Plan | None:
     """None where it does not apply, or gains too little on the direct kernel for what it costs."""
 
     def cost(plan: Plan) -> float:
-        return plan.cycles + plan.growth * machine.cycles_per_byte
+        growth = 0 if plan.layout in machine.packed else plan.growth
+        return plan.cycles + growth * machine.cycles_per_byte
 
     key = conv, replace(machine, cycles_per_byte=0)
     best = min(_faster_plans(*key), key=cost, default=None)
