@@ -21,8 +21,7 @@ elif installed.HAS_RELAY:
     Model, compile, load, quantize = (
         installed.unavailable(f"tvm_passes.{n}") for n in ("Model", "compile", "load", "quantize")
     )
-else:
-    registration.register()
+registration.register()
 
 _HOMES = {
     "FoldBatchNorm": ".passes",

@@ -6,17 +6,18 @@ TVM and onnx are imported only when the cache has no answer.
 from __future__ import annotations
 
 import os
-import sys
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import asdict, replace
 from functools import cached_property, partial
+from importlib import import_module
 from typing import TYPE_CHECKING, Any, BinaryIO
 
 from .deploy.manifest import signature_from_dict
 from .deploy.weights import SharedWeights
 from .errors import Error, reported_as, short_of_memory
 from .fold.report import Report, report_from_dict
+from .installed import imported
 from .interrupts import interruptible
 from .runtime import fingerprint, loader
 from .runtime.builds import Build, check_runs_here
@@ -37,6 +38,9 @@ if TYPE_CHECKING:
     from .dump import Dump
     from .kernels.kernel import KernelCall
     from .request import Request
+
+_KERNELS_WORTH_LINKING = 10
+"""In a model's only build."""
 
 
 @interruptible()
@@ -69,21 +73,26 @@ def compile(
 
 def _callers_context() -> Any:
     """The `PassContext` that the caller is in, unless it is TVM's default."""
-    if not (tvm := sys.modules.get("tvm")):
+    if not (tvm := imported("tvm")):
         return None
     now, default = tvm.transform.PassContext.current(), tvm.transform.PassContext()
     settings = now.instruments, now.config, now.required_pass, now.disabled_pass
     return now if any(map(len, settings)) or now.opt_level != default.opt_level else None
 
 
-def _shrink(executable: Executable) -> None:
-    """For a model that will hold many builds. Without a linker they only take more memory."""
+def _import_compiler() -> None:
+    """Before any part of it. Threads that enter a package by different modules can deadlock."""
+    import_module(".request", __package__)
+
+
+def _shrink(executable: Executable, least_kernels: int) -> None:
+    """Let go of LLVM's IR, which is megabytes for each kernel. It stays if there is no linker."""
     from .deploy.library import linker
 
     the_pool()
     with suppress(Error), reported_as("cannot link the kernels"):
         for part in executable.parts:
-            if not part.is_linked:
+            if not part.is_linked and len(part.symbols) >= least_kernels:
                 part.link(linker(executable.target))
 
 
@@ -109,6 +118,7 @@ class Compiler:
     ) -> None:
         check_threads(threads)
         if not fingerprint.is_shipped_profile(target):
+            _import_compiler()
             from .deploy.profile import resolve
 
             target = resolve(target)
@@ -140,6 +150,7 @@ class Compiler:
 
     @cached_property
     def _request(self) -> Request:
+        _import_compiler()
         from .deploy.profile import resolve
         from .fold.plan import Options
         from .kernels.backends import checked_precision
@@ -153,9 +164,9 @@ class Compiler:
         return Request(program, (), target, options, self._dump, precision)
 
     def _facts(self) -> dict[str, Any]:
+        request = self._request
         from .deploy import cpu, gpu
 
-        request = self._request
         return {
             "signature": asdict(request.program.signature),
             "runs_here": cpu.runs_here(request.target),
@@ -193,8 +204,8 @@ class Compiler:
         else:
             executable, calls = self._compiled(signatures, open_batch)
             stored = cache and self._stored(cache, key, executable)
-            if self._is_open and self._runs_here and not self._is_for_gpu:
-                _shrink(executable)
+            if self._runs_here and not self._is_for_gpu and (self._is_open or not stored):
+                _shrink(executable, 1 if self._is_open else _KERNELS_WORTH_LINKING)
             weights = self._weights.share((stored or executable).weights)
             build = stored or _in_memory(replace(executable, weights=weights))
             build = replace(build, weights=weights, calls=calls, is_new=True)
@@ -204,11 +215,11 @@ class Compiler:
     def _compiled(
         self, signatures: Sequence[Signature], open_batch: Sequence[str]
     ) -> tuple[Executable, Sequence[Sequence[KernelCall]]]:
+        request = replace(self._request, signatures=signatures)
         from tvm.ir.transform import PassContext
 
         context = self._context or PassContext()
         with nullcontext() if context.same_as(PassContext.current()) else context:
-            request = replace(self._request, signatures=signatures)
             return request.library(self._threads, open_batch, self._layouts)
 
     def _stored(self, cache: Cache, key: str, executable: Executable) -> Build | None:

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import runpy
+import sys
 from functools import cache
+from importlib import import_module
 from importlib.machinery import PathFinder
 from importlib.util import find_spec
 from pathlib import Path
@@ -20,6 +22,11 @@ def folder(package: str) -> Path:
 
 
 HAS_RELAY = PathFinder.find_spec("relay", [str(folder("tvm"))]) is not None
+
+
+def imported(name: str) -> Any:
+    """A module, if anyone has imported it. This waits for a thread that is still doing so."""
+    return import_module(name) if sys.modules.get(name) else None
 
 
 @cache

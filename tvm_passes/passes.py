@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import tvm
 
-from ._tvm import keeping_errors, register_function
+from ._tvm import keeping_errors
 from .fold.plan import Options
 from .fold.report import Report
 from .installed import HAS_RELAY, wrong_version
@@ -58,9 +58,3 @@ class LowerBatchNorm(_BatchNormPass):
     """
 
     _folds = False
-
-
-for _pass in FoldBatchNorm, LowerBatchNorm:
-    # TVM looks under "transform." for the passes that another one lists as required.
-    for _prefix in "", "transform.":
-        register_function(f"{_prefix}tvm_passes.{_pass.__name__}", _pass)

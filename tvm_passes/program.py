@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import sys
 from collections.abc import Collection
 from importlib.util import find_spec
 from pathlib import Path
@@ -12,6 +11,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 from .errors import Error
 from .fold.plan import Options
 from .fold.report import Report
+from .installed import imported
 from .signature import Signature
 
 if TYPE_CHECKING:
@@ -41,7 +41,7 @@ class Program(Protocol):
 def read_program(source: Any, content: bytes | None = None) -> Program:
     """`content` is what the ONNX file `source` held, if it has been read already."""
     # Whoever has a module has imported TVM already.
-    if (tvm := sys.modules.get("tvm")) and isinstance(source, tvm.IRModule):
+    if (tvm := imported("tvm")) and isinstance(source, tvm.IRModule):
         from .relax.program import RelaxProgram
 
         return RelaxProgram(source)
@@ -54,7 +54,7 @@ def is_from_torch(source: Any) -> bool:
     if isinstance(source, str | os.PathLike):
         return Path(source).suffix.lower() == ".pt2"
     # Whoever has such a program has imported torch already.
-    export = sys.modules.get("torch.export")
+    export = imported("torch.export")
     return export is not None and isinstance(source, export.ExportedProgram)
 
 

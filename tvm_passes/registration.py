@@ -1,4 +1,4 @@
-"""What `import tvm_passes` adds to Relax: a pipeline's name, and instance norm's gradient.
+"""What `import tvm_passes` adds to TVM: the names of passes, and instance norm's gradient.
 
 Importing us does not import TVM, so they are added once both are there, whichever came first. Each
 is a stand-in that imports the real thing, since one of our own modules may be half imported.
@@ -10,8 +10,11 @@ import sys
 from contextlib import suppress
 from importlib import import_module
 from importlib.machinery import ModuleSpec
+from itertools import product
 from types import ModuleType
 from typing import Any
+
+from .installed import HAS_RELAY, imported
 
 PIPELINE = "tvm_passes"
 _NORM = "relax.nn.instance_norm"
@@ -24,7 +27,12 @@ def _stand_in(module: str, function: str) -> Any:
 
 
 def _register(tvm: Any) -> None:
-    if not hasattr(tvm, "relax"):  # TVM's runtime is installed without its compiler.
+    add_function = tvm.register_func if HAS_RELAY else tvm.register_global_func
+    # TVM looks under "transform." for the passes that another one lists as required.
+    for prefix, name in product(("", "transform."), ("FoldBatchNorm", "LowerBatchNorm")):
+        add_function(f"{prefix}tvm_passes.{name}", _stand_in(".passes", name), override=True)
+    # TVM's runtime can be installed without its compiler.
+    if HAS_RELAY or not hasattr(tvm, "relax"):
         return
     # TVM raises if the name is taken, as it is when this package is loaded again.
     if PIPELINE not in tvm.relax.pipeline.PIPELINE_MAP:
@@ -56,7 +64,7 @@ class _AfterTvm:
 
 
 def register() -> None:
-    if "tvm" in sys.modules:
-        _register(import_module("tvm"))
+    if tvm := imported("tvm"):
+        _register(tvm)
     else:
         sys.meta_path.insert(0, _AfterTvm())

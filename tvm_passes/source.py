@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import hashlib
 import os
-import sys
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -12,6 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from .errors import Error
+from .installed import imported
 
 if TYPE_CHECKING:
     from .program import Program
@@ -47,7 +47,7 @@ class Source:
 
     def digest(self) -> str | None:
         """Of all its bytes. None if it has none, or has a fault that `program` will report."""
-        onnx = sys.modules.get("onnx")
+        onnx = imported("onnx")
         if onnx and isinstance(self._model, onnx.ModelProto):
             with suppress(Exception):  # It is over 2 GiB.
                 return hashlib.sha256(self._model.SerializeToString(deterministic=True)).hexdigest()

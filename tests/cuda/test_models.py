@@ -94,6 +94,19 @@ def test_device_arrays_in_give_device_arrays_out():
         tvm_passes.compile(model).run({"x": given})
 
 
+def test_several_shapes_in_one_library_and_out(tmp_path, monkeypatch):
+    net = Net()
+    model = net.model(net.conv(net.input(1, 4, 8, "width", name="x"), 4, 3))
+    if emulator.driver:
+        monkeypatch.setattr(gpu, "compiled", lambda *args: emulator.compiled(args[-1].decode()))
+    inputs = [{"x": normal(1, 4, 8, width)} for width in (8, 5)]
+    compiled = tvm_passes.compile(model, "cuda", [{"x": each["x"].shape} for each in inputs])
+    compiled.save(path := tmp_path / "model.so")
+    for each in inputs:
+        tvm_passes.load(path).run(each, out=[y := np.empty_like(each["x"])])
+        assert_close(y, reference.evaluate(model, each)[0])
+
+
 @pytest.mark.parametrize("has_driver", [True, False])
 def test_a_saved_model_needs_no_compiler(has_driver, tmp_path, monkeypatch):
     net = Net()

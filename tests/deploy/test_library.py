@@ -103,12 +103,26 @@ print({"tvm", "tvm_ffi", "onnx", "torch"} & set(sys.modules))
 print("libtvm_compiler" in open("/proc/self/maps").read())
 import tvm
 print(tvm.relax.get_pipeline("tvm_passes").info.name)
+print(tvm.get_global_func("transform.tvm_passes.FoldBatchNorm")().info.name)
+print(tvm.ir.Op.get("relax.nn.instance_norm").get_attr("FPrimalGradient") is not None)
 print((model.run({'é"x': x})[0] == numpy.load("y.npy")).all())
 """
     np.save(tmp_path / "x.npy", *INPUTS.values())
     printed = subprocess.check_output([sys.executable, "-c", code, saved], cwd=tmp_path, text=True)
-    assert printed.split() == ["set()", "False", "tvm_passes", "True"]
+    assert printed.split() == [
+        "set()",
+        "False",
+        "tvm_passes",
+        "tvm_passes.FoldBatchNorm",
+        "True",
+        "True",
+    ]
     assert_close(np.load(tmp_path / "y.npy"), reference.evaluate(ONNX, INPUTS)[0])
+
+
+def test_a_library_from_a_pipe(saved):
+    with subprocess.Popen(["cat", saved], stdout=subprocess.PIPE) as sender:
+        assert_computes(tvm_passes.load(f"/dev/fd/{sender.stdout.fileno()}"), ONNX)
 
 
 def test_a_library_with_an_unknown_direct_version_runs_through_main(saved, tmp_path):

@@ -13,6 +13,7 @@ import pytest
 import tvm
 
 import tvm_passes
+from tests import reference
 from tests.runtime.support import assert_passes_in_a_fork, assert_runs, classifier, noise
 from tvm_passes import installed, program
 from tvm_passes.deploy import library, toolchain
@@ -196,8 +197,7 @@ def test_the_folder(variables, wanted):
 
 def test_no_linker_or_no_room_costs_only_the_caching(folder, monkeypatch):
     def with_a_full_disk():
-        signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
-        resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100))
+        resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))
         assert is_built(GRAPH)
 
     assert_passes_in_a_fork(with_a_full_disk)
@@ -207,6 +207,23 @@ def test_no_linker_or_no_room_costs_only_the_caching(folder, monkeypatch):
     assert all(path.is_file() for path in folder.iterdir())
     monkeypatch.setenv("TVM_PASSES_CACHE", "/proc/nothing/can/be/made/here")
     assert is_built(GRAPH)
+
+
+def test_threads_of_a_new_process_that_can_write_nothing_compile_at_once(tmp_path):
+    onnx.save(GRAPH, tmp_path / "model.onnx")
+    code = """
+import resource, numpy, tvm_passes
+from concurrent.futures import ThreadPoolExecutor
+resource.setrlimit(resource.RLIMIT_FSIZE, (0, 0))
+def first(target):
+    model = tvm_passes.compile("model.onnx", target)
+    return model.run({"x": numpy.ones((1, 3, 6, 6), "f")})[1][0, 0]
+print(*ThreadPoolExecutor(3).map(first, ["host", "own.toml", "host"]))
+"""
+    (tmp_path / "own.toml").write_text('format = 1\ncpu = "native"')
+    printed = subprocess.check_output([sys.executable, "-Bc", code], cwd=tmp_path, text=True)
+    want = reference.evaluate(GRAPH, {"x": np.ones(X.shape)})[1][0, 0]
+    assert [*map(float, printed.split())] == pytest.approx([want] * 3, rel=1e-4)
 
 
 def test_a_process_that_is_killed_leaves_nothing_for_long(folder):

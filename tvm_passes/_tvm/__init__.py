@@ -28,11 +28,6 @@ Analyzer, barrier, prefetch = version.Analyzer, version.barrier, version.prefetc
 sealed, opaque, is_valid_cpu = version.sealed, version.opaque, version.is_valid_cpu
 
 
-def register_function(name: str, function: Callable[..., Any]) -> None:
-    """In TVM's global registry. TVM would take a class for a type to register."""
-    version.register_function(name, lambda *args: function(*args), override=True)
-
-
 @version.register_error
 class TvmPassesError(Error):
     """TVM rebuilds an exception that leaves a pass from the name of its class."""

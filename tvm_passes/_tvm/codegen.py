@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import fcntl
 import io
 import os
 import resource
@@ -115,8 +116,11 @@ def from_llvm_ir(text: str) -> tvm.runtime.Module:
     nothing = tir.PrimFunc([], tir.Evaluate(0)).with_attr("global_symbol", "nothing")
     with tvm.transform.PassContext():
         lines = tir.build(nothing, Target("llvm")).inspect_source("ll").splitlines()
-    with open(os.memfd_create("ir"), "w", encoding="ascii") as file:
-        print(*(line for line in lines if line.startswith("target ")), text, sep="\n", file=file)
-        file.flush()
-        load = tvm.get_global_func("ffi.Module.load_from_file.ll")
-        return load(f"/proc/self/fd/{file.fileno()}", "ll")
+    content = "\n".join([*(line for line in lines if line.startswith("target ")), text]).encode()
+    # A pipe needs no disk, and no limit on the size of files holds for it.
+    reading, writing = os.pipe()
+    with open(reading, "rb"):
+        with open(writing, "wb") as pipe:
+            fcntl.fcntl(pipe, fcntl.F_SETPIPE_SZ, len(content))
+            pipe.write(content)
+        return tvm.get_global_func("ffi.Module.load_from_file.ll")(f"/proc/self/fd/{reading}", "ll")

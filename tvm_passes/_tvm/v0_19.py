@@ -19,7 +19,6 @@ Analyzer = tvm.arith.Analyzer
 Call = tir.Call
 Load = tir.BufferLoad
 register_error = tvm.error.register_error
-register_function = tvm.register_func
 get_block = tir.Schedule.get_block
 
 

@@ -22,7 +22,6 @@ Call = tvm.ir.Call
 llvm_intrinsic = tir.call_llvm_pure_intrin
 Load = tvm.ir.TensorLoad
 register_error = tvm_ffi.register_error
-register_function = tvm.register_global_func
 is_valid_cpu = codegen.llvm_is_valid_cpu
 get_block = scheduling.Schedule.get_sblock
 

@@ -56,7 +56,7 @@ class Part:
         return self._object_code
 
     def link(self, linker: Toolchain) -> None:
-        """It becomes a loaded library, in place of LLVM's IR, which is a hundred times as large."""
+        """It becomes a library that is loaded, in place of LLVM's IR."""
         with temporary_folder() as folder:
             (folder / "kernels.o").write_bytes(self.object_code())
             linker.cc(folder, "-shared", "-o", "kernels.so", "kernels.o", "-lm")

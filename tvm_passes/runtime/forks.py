@@ -4,10 +4,15 @@ The child has none of the other threads. A lock that one of them held, within LL
 system's loader or an import, would stay locked there for good.
 """
 
+import concurrent.futures.thread  # noqa: F401
+import logging  # noqa: F401
 import os
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+
+_LONGEST_WAIT = 300
+"""Seconds. Another package may have taken, for the fork, a lock that a build needs."""
 
 
 class _Gate:
@@ -18,7 +23,9 @@ class _Gate:
     def before_fork(self) -> None:
         self.changed.acquire()
         self.forks += 1
-        self.changed.wait_for(lambda: not self.inside or threading.get_ident() in self.inside)
+        self.changed.wait_for(
+            lambda: not self.inside or threading.get_ident() in self.inside, _LONGEST_WAIT
+        )
 
     def in_parent(self) -> None:
         self.forks -= 1
@@ -31,6 +38,8 @@ class _Gate:
 
 
 _gate = _Gate()
+# The last to register is the first to be called. So `logging` and `concurrent.futures` are imported
+# by now, and do not hold their own locks, which a build takes, while we wait for it.
 os.register_at_fork(
     before=_gate.before_fork, after_in_parent=_gate.in_parent, after_in_child=_gate.in_child
 )

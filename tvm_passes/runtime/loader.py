@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import ctypes
 import os
+import shutil
 import struct
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -25,6 +26,11 @@ from .pool import the_pool
 
 
 def read(file: BinaryIO, name: object) -> Build:
+    if not file.seekable():
+        with open(os.memfd_create("piped"), "w+b") as copy:
+            shutil.copyfileobj(file, copy)
+            copy.seek(0)
+            return read(copy, name)
     _check_whole(file, name)
     content = (mapped := MappedFile(file, name)).content
     check_runs_here(manifest := manifests.find(content, name))
