@@ -120,6 +120,14 @@ print((model.run({'é"x': x})[0] == numpy.load("y.npy")).all())
     assert_close(np.load(tmp_path / "y.npy"), reference.evaluate(ONNX, INPUTS)[0])
 
 
+def test_a_library_that_needs_tvms_package_imports_it(tmp_path):
+    net = Net()
+    tvm_passes.compile(net.model(net.op("Unique", net.input(3, name="x")))).save(tmp_path / "m.so")
+    code = "import numpy, tvm_passes\nx = numpy.float32([3, 1, 3])\n"
+    code += "print(*tvm_passes.load('m.so').run({'x': x}))"
+    assert subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path) == b"[1. 3.]\n"
+
+
 def test_a_library_from_a_pipe(saved):
     with subprocess.Popen(["cat", saved], stdout=subprocess.PIPE) as sender:
         assert_computes(tvm_passes.load(f"/dev/fd/{sender.stdout.fileno()}"), ONNX)

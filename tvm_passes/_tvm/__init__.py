@@ -5,7 +5,7 @@ This module has one name for each thing that TVM 0.27 (Relax) and 0.19 (Relay) s
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, TypeAlias
 

@@ -140,6 +140,8 @@ def check(status: int) -> None:
     error = Object(address.value)
     fields = (_Bytes * 2).from_address(error.address + _HEADER_BYTES)
     kind, message = (ctypes.string_at(f.data, f.size).decode(errors="replace") for f in fields)
+    if kind == "KeyboardInterrupt":  # In an operator that TVM computes in Python.
+        raise KeyboardInterrupt
     # TVM's allocators throw `std::bad_alloc`.
     raise MemoryError if kind == "MemoryError" or "bad_alloc" in message else RuntimeError(message)
 

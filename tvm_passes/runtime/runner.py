@@ -95,7 +95,7 @@ class CpuRunner:
         with suppress(RuntimeError):
             self.machine()
             return
-        import_module("tvm")  # Some, such as sorting, are in a library that only this loads.
+        import_module("tvm")  # It registers some of them, such as that for `Unique`.
         self.machine()
 
     def machine(self) -> ffi.Object:
