@@ -29,11 +29,16 @@ def test_python_examples(tmp_path, monkeypatch):
     (want,) = reference.evaluate(model, {"input": np.zeros((1, 3, 224, 224))})
     results = []
     for code in examples(
-        "python", "README.md", "docs/python.md", "docs/relax.md", "docs/deploy.md"
+        "python",
+        "README.md",
+        "docs/python.md",
+        "docs/relax.md",
+        "docs/deploy.md",
+        "docs/service.md",
     ):
         exec(code, names := {})
         results += [names["y"]] if "y" in names else []
-    assert len(results) == 3
+    assert len(results) == 4
     for got in results:
         assert_close(got, want)
 
