@@ -3,6 +3,7 @@
 import argparse
 import math
 import multiprocessing
+import os
 import re
 import statistics
 import tempfile
@@ -114,6 +115,7 @@ def main() -> None:
     parser.add_argument("--threads", type=int, nargs="+", default=[1, 2])
     parser.add_argument("--publish", action="store_true", help="rewrite the docs' table")
     args = parser.parse_args()
+    os.environ["TVM_PASSES_CACHE"] = ""  # It times the compiler.
     lines = [f"| {' | '.join(HEADINGS)} |", "|---" + "|--:" * (len(HEADINGS) - 1) + "|"]
     print(*lines, sep="\n")
     with tempfile.TemporaryDirectory() as folder:

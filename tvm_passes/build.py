@@ -123,14 +123,17 @@ class Compiler:
 
             target = resolve(target)
         self._source, self._target, self._dump = source, target, dump
-        self._threads, self._settings = threads and int(threads), (zero_variance, precision)
+        self._threads = threads and int(threads)
+        self._zero_variance, self._precision = zero_variance, precision
         self._context, self._weights = _callers_context(), SharedWeights()
         self._is_open = False
         self._layouts: dict[str, Sequence[str]] = {}
         # Whoever has instruments wants to see the passes run.
         self._cache = Cache.of_user() if may_cache and not (self._context or dump) else None
         if self._cache and (digest := source.digest()):
-            self._key = fingerprint.key(digest, str(target), self._threads, self._settings)
+            self._key = fingerprint.key(
+                digest, str(target), self._threads, zero_variance, precision
+            )
         else:
             self._cache = None
         facts = self._noted(self._facts, "facts")
@@ -156,10 +159,8 @@ class Compiler:
         from .kernels.backends import checked_precision
         from .request import Request
 
-        options, precision = (
-            Options(zero_variance=self._settings[0]),
-            checked_precision(self._settings[1]),
-        )
+        options = Options(zero_variance=self._zero_variance)
+        precision = checked_precision(self._precision)
         program, target = self._source.program(), resolve(self._target)
         return Request(program, (), target, options, self._dump, precision)
 

@@ -39,7 +39,7 @@ class Program(Protocol):
 
 
 def read_program(source: Any, content: bytes | None = None) -> Program:
-    """`content` is what the ONNX file `source` held, if it has been read already."""
+    """`content` is the bytes that `source`, an ONNX model, had when they were read."""
     # Whoever has a module has imported TVM already.
     if (tvm := imported("tvm")) and isinstance(source, tvm.IRModule):
         from .relax.program import RelaxProgram

@@ -22,11 +22,11 @@ _MOST_BYTES = 2 << 30
 
 class Source:
     def __init__(self, model: Any, read: Callable[[bytes | None], Program] | None = None) -> None:
-        """`read` is in place of `read_program`, and is given the file's content, if known."""
+        """`read` is in place of `read_program`, and is given the model's content, if known."""
         self._model, self._read = model, read
         self._program: Program | None = None
         self._content: bytes | None = None
-        """Of an ONNX file that holds its own weights."""
+        """Of an ONNX model that holds its own weights, as it was when its digest was taken."""
         self._stamps: dict[Path, object] = {}
 
     def program(self) -> Program:
@@ -50,7 +50,8 @@ class Source:
         onnx = imported("onnx")
         if onnx and isinstance(self._model, onnx.ModelProto):
             with suppress(Exception):  # It is over 2 GiB.
-                return hashlib.sha256(self._model.SerializeToString(deterministic=True)).hexdigest()
+                self._content = content = self._model.SerializeToString(deterministic=True)
+                return hashlib.sha256(content).hexdigest()
         elif isinstance(self._model, str | os.PathLike):
             with suppress(OSError, RuntimeError, ValueError, Error):
                 return self._digest_of_files(Path(self._model).expanduser())

@@ -118,6 +118,13 @@ def test_the_key_covers_external_data_and_not_the_path(tmp_path):
     assert is_built(first, other)
 
 
+def test_an_open_model_is_built_from_a_proto_as_it_was():
+    given, graph = (classifier(1, 3, 6, "width") for _ in range(2))
+    model = tvm_passes.compile(given)
+    given.graph.initializer[0].raw_data = bytes(len(given.graph.initializer[0].raw_data))
+    assert_runs(model, graph, X)
+
+
 def test_an_open_model_outlives_its_file(tmp_path):
     onnx.save(graph := classifier(1, 3, 6, "width"), path := tmp_path / "model.onnx")
     tvm_passes.compile(path)

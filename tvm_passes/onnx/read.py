@@ -26,7 +26,7 @@ def read(
 ) -> ir.Model:
     """Functions are inlined: all, or those that use one of the operators in `inlining`.
 
-    `content` stands for the bytes of the file.
+    `content` stands for the bytes of `source`.
     """
     path = None if isinstance(source, onnx.ModelProto) else Path(source).expanduser()
 
@@ -40,6 +40,8 @@ def read(
 
     with reported_as(f"cannot read {path or 'the model'} as ONNX"):
         proto = _parsed(path, content) if path else source
+        if not path and content is not None:
+            proto = onnx.load_model_from_string(content)
         assert isinstance(proto, onnx.ModelProto)
         if not proto.graph.output:
             raise ValueError("it has no graph with outputs")

@@ -79,9 +79,8 @@ class Model:
             return arrays, plan
         if len(plans) >= _PLANS_KEPT:
             plans.clear()
-        plans[
-            signature.forms({p.name: x for p, x in zip(signature.inputs, arrays, strict=True)})[1]
-        ] = plan
+        checked = {port.name: x for port, x in zip(signature.inputs, arrays, strict=True)}
+        plans[signature.forms(checked)[1]] = plan
         return arrays, plan
 
     def _check_gpu_inputs(self, arrays: Sequence[Any], out: object) -> None:
