@@ -54,14 +54,14 @@ def test_a_later_build_has_the_context_of_compile():
     "config", [{"tirx.disable_assert": False}, {"tirx.debug_keep_trivial_loop": True}]
 )
 def test_the_callers_config_reaches_the_code_generator(config):
-    seen, real = [], tvm.compile
+    seen, real = [], tvm.tirx.build
 
     def compile(*args, **kwargs):
         seen.append(dict(tvm.transform.PassContext.current().config))
         return real(*args, **kwargs)
 
-    with tvm.transform.PassContext(config=config), mock.patch("tvm.compile", compile):
-        check(network())
+    with tvm.transform.PassContext(config=config), mock.patch("tvm.tirx.build", compile):
+        tvm_passes.compile(network())
     assert seen == [{"tirx.disable_assert": True} | config]
 
 

@@ -15,13 +15,13 @@ class Blocking:
 
     allows_float16 = multiplies_float16 = False
 
-    def kernel(self, spec):
+    def kernel(self, spec, weights=""):
         if isinstance(spec, Copy):
             return Kernel(spec.name, None, spec.output)
         block = 8 if isinstance(spec, Conv) else spec.source.block
         return Kernel(type(spec).__name__.lower(), None, Array(spec.shape, "float32", block))
 
-    def fused_kernel(self, spec):
+    def fused_kernel(self, spec, weights=""):
         return None
 
     def block(self, dtype):

@@ -3,6 +3,7 @@ import signal
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 from unittest import mock
 
@@ -27,12 +28,13 @@ def model():
     return compiled
 
 
-def tasks():
-    return set(Path("/proc/self/task").iterdir())
-
-
 def workers():
-    return [task for task in tasks() if (task / "comm").read_text() == "tvm-passes\n"]
+    found = []
+    for task in Path("/proc/self/task").iterdir():
+        # Another thread may be just ending.
+        with suppress(FileNotFoundError, ProcessLookupError):
+            found += [task] if (task / "comm").read_text() == "tvm-passes\n" else []
+    return found
 
 
 def in_new_thread(work):

@@ -50,6 +50,7 @@ def link(executable: Executable, path: Path, scratch: Path | None = None) -> Non
     target = executable.target
     compiler, arch = linker(target), gpu.architecture(target)
     has_pool = not arch and cpu.is_this_system(target)
+    codes = [part.object_code() for part in executable.parts]
     with temporary_folder(scratch) as folder:
         contents = _write_contents(executable, pool.linked(compiler) if has_pool else b"", folder)
         module = executable.for_library(contents)
@@ -62,7 +63,7 @@ def link(executable: Executable, path: Path, scratch: Path | None = None) -> Non
         others = (
             m for m in modules_in(module) if m.kind == "llvm" and not any(map(m.same_as, own))
         )
-        codes = [*(part.object_code() for part in executable.parts), *map(object_code, others)]
+        codes += map(object_code, others)
         inputs = {f"kernels{i}.o": code for i, code in enumerate(codes)}
         inputs["imports.s"] = (INCLUDE_SERIALIZED + _INCLUDE_CONTENTS).encode()
         for name, content in (*inputs.items(), ("imports.bin", rest)):
