@@ -46,7 +46,7 @@ class Backend:
     device: Machine | Gpu
     allows_float16: bool = False
     """Whether layers of float32 may have their weights rounded to float16, and multiply in it."""
-    layouts: Layouts = field(default_factory=dict)
+    layouts: Layouts = field(default_factory=dict, hash=False)
     repacking: float = 1
 
     @staticmethod
