@@ -219,10 +219,11 @@ DECLINED = {
 
 @pytest.mark.parametrize("reason", DECLINED)
 def test_a_layer_that_we_cannot_take_is_built_as_stock_would(reason):
-    module = module_of(DECLINED[reason], x=X)
-    library, report = build(module, config=FOR_STOCK_KERNELS)
+    # For a CPU with VNNI, stock's int8 kernel calls an intrinsic in a way that this LLVM aborts on.
+    module, target = module_of(DECLINED[reason], x=X), tvm_passes.target("x86-64-v3")
+    library, report = build(module, target=target, config=FOR_STOCK_KERNELS)
     with tvm.transform.PassContext(opt_level=3, config=FOR_STOCK_KERNELS):
-        stock = relay.build(module, HOST)
+        stock = relay.build(module, target)
     (warning,) = report.warnings
     assert reason in warning
     assert kernels(library) == kernels(stock)
