@@ -103,12 +103,13 @@ def cost_of_batches(path: Path, sizes: list[int]) -> list[float]:
     tvm_passes.compile(warm.model(warm.conv(warm.input(1, 3, 8, 8), 8, 3)))
     x, before = np.ones((32, *shape[1:]), np.float32), resident_mb()
     start, fixed = time.perf_counter(), {name: (*sizes, *shape[1:])} if len(sizes) == 1 else None
-    model, ends = tvm_passes.compile(graph, input_shapes=fixed), []
-    for _ in range(2):
-        for rows in sizes:
-            model.run({name: x[:rows]})
-        ends.append(time.perf_counter())
-    return [ends[0] - start - (ends[1] - ends[0]), resident_mb() - before]
+    model = tvm_passes.compile(graph, input_shapes=fixed)
+    for rows in sizes:
+        model._code.plan((x[:rows].shape,))  # All that a call does before it runs.
+    seconds = time.perf_counter() - start
+    for rows in sizes:
+        model.run({name: x[:rows]})
+    return [seconds, resident_mb() - before]
 
 
 def show_batches(paths: list[Path], timed: list[int]) -> None:
@@ -116,7 +117,7 @@ def show_batches(paths: list[Path], timed: list[int]) -> None:
         command = sys.executable, __file__, path, "--cost-of", *map(str, sizes)
         return json.loads(subprocess.check_output(command))
 
-    print(f"| Model | Compiling | Memory | {' | '.join(f'Batch {n}' for n in timed)} |")
+    print("| Model | Compiling | Memory |", *(f"Batch {n} |" for n in timed))
     print("|---|" + "--:|" * (2 + len(timed)))
     for path in paths:
         costs = cost(path, random.Random(0).sample(range(1, 33), 32)), cost(path, [32])
@@ -201,7 +202,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*", help=f"ONNX files, or any of {', '.join(NETWORKS)}")
     parser.add_argument("--only", nargs="+", choices=parts, default=parts)
-    parser.add_argument("--batches", type=int, nargs="+", default=[1, 2, 3, 5, 7, 12, 19, 32])
+    parser.add_argument("--batches", type=int, nargs="*", default=[1, 2, 3, 7, 13, 32])
     parser.add_argument("--recogniser", type=Path, help="an ONNX file, for lines that are 48 high")
     parser.add_argument("--cost-of", type=int, nargs="+", help=argparse.SUPPRESS)
     args = parser.parse_args()
