@@ -26,7 +26,7 @@ from .errors import reported_as
 from .fold.plan import Options
 from .fold.report import Report, joined
 from .kernels.backends import Backend, Layouts, forget_kernels
-from .kernels.cpu.machine import Machine, is_measured
+from .kernels.cpu.machine import L3_BYTES_PER_CYCLE, Machine, is_measured
 from .kernels.kernel import KernelCall
 from .program import Program
 from .relax.graph import with_defaults
@@ -35,6 +35,7 @@ from .runtime import batches
 from .runtime.cgroups import cpu_quota
 from .runtime.threads import MOST_THREADS
 from .signature import Signature
+from .sizes import size_in_bytes
 
 
 @dataclass(frozen=True)
@@ -106,7 +107,7 @@ class Request:
             arch,
             self.precision,
             tuple(open_batch),
-            _batch_costs(calls[0], backend),
+            _batch_costs(entries[0], calls[0], backend),
             layouts,
         )
         executable = Executable(manifest, functions, parts, weights, target, attrs)
@@ -206,12 +207,16 @@ def _merged(reports: Sequence[Report]) -> Report:
     return joined(reports[0], Report(warnings=tuple(new)))
 
 
-def _batch_costs(calls: Sequence[KernelCall], backend: Backend) -> tuple[float, ...]:
-    if not isinstance(machine := backend.device, Machine):
+def _batch_costs(entry: Entry, calls: Sequence[KernelCall], backend: Backend) -> tuple[float, ...]:
+    if not isinstance(machine := backend.device, Machine) or not entry.direct:
         return ()
     # A core does two multiply-adds of a vector in a cycle.
     speed = 4 * machine.lanes("float32") * machine.cores
-    return batches.estimated_costs(
-        (call.operations / speed, call.weight_bytes / machine.memory_bytes_per_cycle)
-        for call in calls
-    )
+    kernels = [
+        (c.operations / speed, c.weight_bytes / machine.memory_bytes_per_cycle) for c in calls
+    ]
+    # Each tensor is touched, even in a model that multiplies nothing.
+    ports = [(port.dtype, port.guess()) for port in entry.signature.inputs]
+    ports += filter(None, entry.direct.outputs)
+    touched = sum(entry.direct.storages) + sum(size_in_bytes(shape, t) for t, shape in ports)
+    return batches.estimated_costs([*kernels, (touched / L3_BYTES_PER_CYCLE, 0)])

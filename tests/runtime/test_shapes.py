@@ -20,6 +20,7 @@ from tvm_passes.compare.net import Net
 from tvm_passes.deploy import toolchain
 from tvm_passes.request import Request
 from tvm_passes.runtime import batches, shapes
+from tvm_passes.runtime.runner import CpuRunner
 
 
 @pytest.fixture
@@ -138,6 +139,16 @@ def test_three_sizes_serve_any_batch_and_can_be_saved(compiled_for, tmp_path):
         assert all((a == b).all() for a, b in zip(out, model.run({"x": x}), strict=True))
     with pytest.raises(tvm_passes.Error, match="at least one"):
         loaded.run({"x": noise(0, 3, 37, 30)})
+
+
+def test_many_cheap_rows_take_few_pieces(compiled_for):
+    net = Net()
+    model = tvm_passes.compile(net.model(net.relu(net.input("n", name="x"))))
+    with mock.patch.object(CpuRunner, "run", autospec=True, side_effect=CpuRunner.run) as spy:
+        (y,) = model.run({"x": (x := noise(300_001))})
+    assert (y == x.clip(0)).all()
+    assert spy.call_count < 40
+    assert len(compiled_for) <= 6
 
 
 def test_a_piece_that_is_short_of_rows_and_an_input_that_all_rows_share(compiled_for):

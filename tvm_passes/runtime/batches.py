@@ -19,6 +19,9 @@ _MORE_SIZES = 2
 _KERNEL_CYCLES = 5_000
 """To call a kernel, and to start and join its threads."""
 _PIECE_CYCLES = 50_000
+_LEAST_CYCLES = 20 * _PIECE_CYCLES
+"""If rows are so cheap that the largest piece takes fewer, there are larger sizes still."""
+_STEP, _MOST_ROWS = 16, 1 << 17
 _WASTE = 0.15
 """The rows' worth of arithmetic that ragged tiles and uneven shares cost, whatever the batch."""
 
@@ -36,20 +39,30 @@ def estimated_costs(kernels: Iterable[tuple[float, float]]) -> tuple[float, ...]
 
 @lru_cache(maxsize=64)
 def best_sizes(costs: tuple[float, ...]) -> tuple[int, ...]:
-    """Those with which the worst batch is closest to a build for its own size."""
+    """Those with which the worst batch is closest to a build for its own size.
+
+    If a row is very cheap, as a point or a sample is, more follow for batches of thousands.
+    """
 
     def worst_ratio(sizes: tuple[int, ...]) -> float:
         totals = (sum(costs[size - 1] for size in cut) for cut in _cuts(LARGEST, sizes, costs)[1:])
         return max(total / cost for total, cost in zip(totals, costs, strict=True))
 
-    return min(((1, *more) for more in combinations(_CANDIDATES, _MORE_SIZES)), key=worst_ratio)
+    sizes = min(((1, *more) for more in combinations(_CANDIDATES, _MORE_SIZES)), key=worst_ratio)
+    rows, row_cycles = LARGEST, (costs[-1] - costs[0]) / (LARGEST - 1)
+    while rows * row_cycles < _LEAST_CYCLES and rows < _MOST_ROWS:
+        sizes += (rows := rows * _STEP,)
+    return sizes
 
 
 @lru_cache(maxsize=1024)
 def pieces(rows: int, sizes: tuple[int, ...], costs: tuple[float, ...]) -> tuple[int, ...]:
     """Sizes, the largest first, whose sum is `rows` or, if spare rows are cheaper, more."""
-    whole = max(rows - LARGEST, 0) // (largest := max(sizes))
-    return (largest,) * whole + _cuts(rows - whole * largest, sizes, costs)[-1]
+    cut, small = tuple[int, ...](), [size for size in sizes if size <= LARGEST]
+    for size in sorted(set(sizes).difference(small), reverse=True):
+        cut, rows = cut + (size,) * (rows // size), rows % size
+    whole = max(rows - LARGEST, 0) // (largest := max(small))
+    return cut + (largest,) * whole + _cuts(rows - whole * largest, small, costs)[-1]
 
 
 def _cuts(most: int, sizes: Sequence[int], costs: Sequence[float]) -> list[tuple[int, ...]]:
