@@ -4,7 +4,8 @@ import numpy as np
 
 from tvm_passes.fusion import anchors
 from tvm_passes.fusion.graph import Anchor, Movement, Node
-from tvm_passes.fusion.plan import Launch, Move, Relayout, plan
+from tvm_passes.fusion.plan import plan
+from tvm_passes.fusion.steps import Launch, Move, Relayout
 from tvm_passes.kernels.kernel import Kernel
 from tvm_passes.kernels.specs import Array, Conv, Copy, Pad, Window
 from tvm_passes.kernels.specs.pool import adaptive_axes, pool_spec

@@ -1,24 +1,30 @@
 """The spec of each operator that has a kernel. Tensors and weights are channels-first."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from ..kernels.specs import (
     Array,
+    Attention,
     Conv,
     Dense,
     Formula,
     InstanceNorm,
+    MatMul,
     NumberTypes,
     Quantized,
+    RowNorm,
     Source,
+    View,
     Window,
 )
 from ..kernels.specs.conv import needs_direct_sums
 from ..kernels.specs.source import InsertZeros
-from .graph import Anchor, Node
+from . import frames
+from .graph import Anchor, Node, Scores
 
 
 def _unfused(x: Array) -> tuple[Source, Formula]:
@@ -79,6 +85,40 @@ def dense(x: Array, weights: Node) -> Anchor:
     values = weights.constant
     spec = Dense(source, columns, epilogue, _types(x, values, depth), values is not None)
     return Anchor(spec, weights if values is None else values)
+
+
+def as_convolution(layer: Anchor, source: Source, epilogue: Formula) -> Anchor:
+    """A dense layer with constant weights, for a source that is `[1, depth, rows]`."""
+    spec, weights = layer.spec, layer.weights
+    assert isinstance(spec, Dense)
+    assert isinstance(weights, np.ndarray)
+    window = Window((1,), (1,), (1,), (0,), (0,), source.shape[2:])
+    conv = Conv(source, spec.columns, 1, window, epilogue, spec.types, quantized=spec.quantized)
+    return replace(layer, spec=conv, weights=weights.T[..., None])
+
+
+def product(a: Array, b: Array, result: Array) -> Anchor:
+    """Of two tensors of rank 2 or more, whose leading axes broadcast."""
+    views = [frames.matrices(x.shape, result.shape[:-2]) for x in (a, b)]
+    first, second = (Source.of(Array(view.shape, a.dtype)) for view in views)
+    frame = frames.product(result.shape)
+    spec = MatMul(first, second, Formula.keeping(a.dtype), heads=frame.shape[0])
+    return Anchor(spec, frames=[*views, frame])
+
+
+def attention(
+    dtype: str, views: Sequence[View], frame: View, scores: Scores, zeroes_nan: bool
+) -> Anchor:
+    """`views` give the queries, the keys and the values, and `frame` the result."""
+    queries, keys, values = (Source.of(Array(view.shape, dtype)) for view in views)
+    same = Formula.keeping(dtype)
+    spec = Attention(queries, keys, values, same, same, frame.shape[0], zeroes_nan)
+    return Anchor(spec, frames=[*views, frame], scores=scores)
+
+
+def row_norm(x: Array, name: str, axes: Sequence[int], epsilon: float = 0) -> Anchor:
+    source, epilogue = _unfused(x)
+    return Anchor(RowNorm(source, name, tuple(sorted(axes)), epsilon, epilogue))
 
 
 def norm(

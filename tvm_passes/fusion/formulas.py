@@ -16,8 +16,9 @@ from typing import Any
 
 import numpy as np
 
-from ..kernels.specs import FLOATS
+from ..kernels.specs import FLOATS, View
 from ..kernels.specs.formula import Step
+from .activations import leaner_form
 from .graph import Anchor, Node
 from .tables import Tables
 
@@ -135,6 +136,10 @@ class _Writer:
             return result
         if self._quantizes(x):
             return self._whole(x, x.array.dtype)
+        if x in self.members and isinstance(x.op, View):
+            return self.visit(x.inputs[0], x.array.dtype)
+        if x in self.members and (faster := leaner_form(x, self.members)):
+            return self.visit(faster, x.array.dtype)
         return self.visit(x.op, x.array.dtype) if x in self.members else self.read(x, x.array.dtype)
 
     def _quantizes(self, x: Node) -> bool:

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..kernels.specs import Array, Remap, Spec
+from ..kernels.specs import Array, Remap, Spec, View
 
 Term = tuple[Any, ...]
 """An elementwise operator's name and then its arguments, each a term, a `Node` or a float.
@@ -17,9 +17,20 @@ The name is that of a formula's step, or "quantize" or "dequantize", of a node, 
 point."""
 
 
+class Scores(NamedTuple):
+    """The operators between an attention's first product and its softmax."""
+
+    root: Node
+    members: Sequence[Node]
+    product: Node
+    operands: Mapping[Any, View]
+    """The nodes that they read, each as `[batch, queries, keys]`."""
+
+
 @dataclass(frozen=True, eq=False)
 class Anchor:
-    """An operator that has a kernel, which computes it from the node's first input."""
+    """An operator that has a kernel, which computes it from the node's first input, or from as
+    many as it has `frames` for."""
 
     spec: Spec
     """For that input as the IR stores it, with no prologue and no epilogue."""
@@ -31,6 +42,19 @@ class Anchor:
     """A quantized layer's, in int32. Any other bias is part of the epilogue."""
     scale: np.ndarray | None = None
     """What the weights were divided by. The epilogue first multiplies the result by it."""
+    frames: Sequence[View] = ()
+    """Of a product: each input, and then the result, in the shape that the spec gives it."""
+    scores: Scores | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Unclaimed:
+    """An operator that is left to the IR, unless it is part of a norm or of an attention."""
+
+    name: str
+    """"sum", "mean", "max" or "variance", with `axes`; or "isnan" or "where", with `args`."""
+    args: Sequence[Any] = ()
+    axes: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,6 +64,11 @@ class Movement:
     inputs: Sequence[Node]
     cuts: Sequence[int] = ()
     """The channels at which it joins or cuts tensors. None may fall within a block."""
+    view: View | None = None
+    """If it is a slice."""
+
+
+Operator = Anchor | Term | Remap | Movement | View | Unclaimed
 
 
 @dataclass(eq=False)
@@ -47,11 +76,11 @@ class Node:
     """A value, and the operator that computes it."""
 
     origin: Any
-    """The value in the adapter's IR."""
+    """The value in the adapter's IR. None for a tensor that only the planner knows."""
     array: Array
     """How the IR stores it. It is read only if an operator below computes or takes the value."""
     inputs: Sequence[Node] = field(default=(), repr=False)
-    op: Anchor | Term | Remap | Movement | None = field(default=None, repr=False)
+    op: Operator | None = field(default=None, repr=False)
     """None for an input, or for an operator that is left to the IR."""
     constant: np.ndarray | None = None
     """If it is set, the planner may give a kernel the values in another layout."""
@@ -59,6 +88,15 @@ class Node:
     """Whether anything reads it but the nodes that are planned with it."""
     copy_of: Array | None = None
     """The layout that the IR has just copied it from, in which it costs nothing to read."""
+    absorbed: Sequence[Node] = field(default=(), repr=False)
+    """The operators that it stands for, to name it by."""
+
+
+def operands(node: Any, name: str, number_last: bool = False) -> tuple[Any, ...]:
+    """The arguments of a node or a term, if it is the elementwise operator of that name."""
+    term = node.op if isinstance(node, Node) else node
+    args = term[1:] if isinstance(term, tuple) and term[0] == name else ()
+    return args[::-1] if number_last and args and isinstance(args[0], float) else args
 
 
 def elementwise(name: str, *args: Node | float) -> Term:

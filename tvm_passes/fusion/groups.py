@@ -1,11 +1,24 @@
 """Which operators form one kernel."""
 
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from ..kernels.specs import BYTES, Conv, InstanceNorm, Pool, Remap, Spec
+from ..kernels.specs import (
+    BYTES,
+    FLOATS,
+    Attention,
+    Conv,
+    Dense,
+    InstanceNorm,
+    MatMul,
+    Pool,
+    Remap,
+    RowNorm,
+    Spec,
+    View,
+)
 from .graph import Anchor, Node
+from .rewrites import users_of
 
 _MAX_GROUP = 32
 """Elementwise operators in one formula. A longer run is cut, which bounds the size of a kernel."""
@@ -23,6 +36,14 @@ class Fusion:
     """The last one first."""
     anchor: tuple[Node, Anchor] | None = None
     epilogue: list[Node] = field(default_factory=list)
+    other_sources: list[tuple[Node, list[Node]]] = field(default_factory=list)
+    """Of a product: each input after the first, and its prologue."""
+    views: list[View] = field(default_factory=list)
+    """The reshapes and transposes within the epilogue. The kernel writes as if there were none."""
+    operand_views: dict[Node, View] = field(default_factory=dict)
+    """What the epilogue reads after those, each in the shape and the order of the anchor."""
+    is_read_by_kernels: bool = False
+    """Whether an anchor reads the result, or a view of it."""
 
     @property
     def spec(self) -> Spec | None:
@@ -32,7 +53,8 @@ class Fusion:
     def members(self) -> list[Node]:
         """The anchor first."""
         anchor = [self.anchor[0]] if self.anchor else []
-        return [*anchor, *self.prologue, *self.remaps, *self.epilogue]
+        others = (node for _, prologue in self.other_sources for node in prologue)
+        return [*anchor, *self.prologue, *others, *self.remaps, *self.epilogue]
 
 
 class Groups:
@@ -40,10 +62,7 @@ class Groups:
 
     def __init__(self, nodes: Sequence[Node], epilogues_only: bool) -> None:
         self._nodes, self._planned = nodes, set(nodes)
-        self._users: dict[Node, list[Node]] = defaultdict(list)
-        for node in nodes:
-            for x in node.inputs:
-                self._users[x].append(node)
+        self._users = users_of(nodes)
         self._root: dict[Node, Node] = {}
         """For an elementwise operator, the last of its run: the only one that is read outside."""
         self._runs: dict[Node, list[Node]] = {}
@@ -52,7 +71,15 @@ class Groups:
         self._find_runs()
         self._find_anchors()
         if not epilogues_only:
+            for fusion in filter(_writes_views, self.fusions):
+                self._reach_past_views(fusion)
             self._find_the_rest()
+        read = set[Node]()
+        for node in reversed(nodes):
+            if isinstance(node.op, Anchor) or (node in read and isinstance(node.op, View | tuple)):
+                read.update(node.inputs)
+        for fusion in self.fusions:
+            fusion.is_read_by_kernels = fusion.result in read
 
     def _is_private(self, node: Node) -> bool:
         """Whether a kernel may compute `node` as it reads it: nothing else needs it."""
@@ -97,6 +124,35 @@ class Groups:
         fusion.result, fusion.epilogue = node, chain
         owner.epilogue = [x for x in owner.epilogue if x not in chain]
 
+    def _reach_past_views(self, fusion: Fusion) -> None:
+        """Take in the runs that follow reshapes and transposes, as a shortcut's add does where a
+        block goes back from windows to an image."""
+        assert fusion.anchor
+        node, passed = fusion.result, list[Node]()
+        back: View | None = View.of(node.array.shape)
+        while (
+            back and self._is_private(node) and isinstance((user := self._users[node][0]).op, View)
+        ):
+            undone = user.op.inverse(node.array.shape)
+            node, back = user, undone and undone.then(back)
+            passed.append(node)
+            if not back or (root := self._joins(node)) not in self._runs:
+                continue
+            run, earlier = self._runs[root], {x for y in fusion.epilogue for x in y.inputs}
+            read = [x for y in run for x in y.inputs if x is not node and x not in run]
+            views = {x: View.broadcasting(x.array.shape, node.array.shape).then(back) for x in read}
+            are_floats = all(x.array.dtype in FLOATS for x in (*fusion.members(), *run, *read))
+            is_short = len(fusion.epilogue) + len(run) <= _MAX_GROUP
+            if not (are_floats and is_short and all(views.values())) or earlier.intersection(read):
+                return
+            fusion.views += [x.op for x in passed if isinstance(x.op, View)]
+            fusion.operand_views |= {x: view for x, view in views.items() if view}
+            fusion.result, fusion.epilogue = (
+                root,
+                [*self._runs.pop(root), *passed, *fusion.epilogue],
+            )
+            node, passed = root, []
+
     def _find_the_rest(self) -> None:
         """Prologues and remaps, and then those that no anchor reads, as kernels of their own."""
         taken = {node for fusion in self.fusions for node in self._reach_back(fusion).remaps}
@@ -110,17 +166,31 @@ class Groups:
         reads_remaps = isinstance(fusion.spec, Conv | Pool | None)
         while reads_remaps and isinstance((x := fusion.source).op, Remap) and self._is_private(x):
             fusion.remaps[x], fusion.source = x.op, x.inputs[0]
-        if fusion.source in self._runs and self._is_private(fusion.source):
-            fusion.prologue = self._runs.pop(fusion.source)
+        fusion.prologue = self._prologue(fusion.source)
+        if fusion.anchor and (count := len(fusion.anchor[1].frames) - 1) > 1:
+            fusion.other_sources = [
+                (x, self._prologue(x)) for x in fusion.anchor[0].inputs[1:count]
+            ]
         return fusion
+
+    def _prologue(self, source: Node) -> list[Node]:
+        return self._runs.pop(source) if source in self._runs and self._is_private(source) else []
 
     def fusable_layers(self) -> dict[Fusion, Fusion]:
         """From a depthwise convolution or an instance norm to the convolution before it, wherever
         the two could share a kernel."""
         layers = [f for f in self.fusions if f.anchor and not f.anchor[1].is_transposed]
-        convs = {f.result: f for f in layers if isinstance(f.spec, Conv) and f.spec.groups == 1}
+        firsts = (f for f in layers if isinstance(f.spec, Conv) and f.spec.groups == 1)
+        convs = {f.result: f for f in firsts if not f.views}
         seconds = (f for f in layers if _follows(f.spec) and not f.remaps and f.source in convs)
         return {f: convs[f.source] for f in seconds if self._is_private(f.source)}
+
+
+def _writes_views(fusion: Fusion) -> bool:
+    """Whether its epilogue can read operands through views."""
+    spec = fusion.spec
+    has_tokens = isinstance(spec, Dense) and len(spec.shape) > 2
+    return has_tokens or isinstance(spec, Attention | Conv | MatMul | RowNorm)
 
 
 def _is_quantized(node: Node) -> bool:

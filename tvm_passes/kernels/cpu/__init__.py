@@ -2,10 +2,11 @@
 
 from .. import specs
 from ..kernel import Rules
-from . import copy, dense, pool, recurrent, reductions
+from . import attention, copy, dense, matmul, pool, recurrent, reductions, rows
 from .conv import depthwise, direct, fused_depthwise, fused_norm, integer_winograd, winograd
 
 RULES: Rules = {
+    specs.Attention: (attention.kernel,),
     specs.Conv: (
         winograd.kernel,
         integer_winograd.kernel,
@@ -16,7 +17,9 @@ RULES: Rules = {
     specs.Copy: (copy.to_channels_last, copy.by_squares, copy.to_bytes, copy.kernel),
     specs.Dense: (dense.kernel,),
     specs.FusedLayers: (fused_depthwise.kernel, fused_norm.kernel),
+    specs.MatMul: (matmul.kernel,),
     specs.Pool: (pool.by_blocks, pool.by_outputs),
     specs.Recurrent: (recurrent.kernel,),
+    specs.RowNorm: (rows.kernel,),
     **dict.fromkeys(specs.REDUCTIONS, (reductions.kernel,)),
 }

@@ -113,6 +113,32 @@ class CpuBuilder(Builder):
         places = [(vector, lane) for vector in vectors for lane in range(vector.lanes)]
         return self.gathered(places, 0, dtype_of(vectors[0][0]))
 
+    def transposed(self, rows: Sequence[Vector], dtype: str) -> Sequence[Vector]:
+        """A square. Each round swaps one bit between the number of a vector and that of a lane."""
+        side = len(rows)
+        for bit in (1 << n for n in range(side.bit_length() - 1)):
+            swapped = (
+                [(rows[i & ~bit | v & bit], v & ~bit | i & bit) for v in range(side)]
+                for i in range(side)
+            )
+            rows = [self.gathered(places, 0, dtype) for places in swapped]
+        return rows
+
+    def across_lanes(
+        self, vectors: Sequence[Vector], combine: Callable[[Expr, Expr], Expr], dtype: str
+    ) -> Vector:
+        """A vector whose lane `i` is all the lanes of `vectors[i]` combined. Each round combines
+        neighbouring lanes, and so makes one vector of two. Both counts are powers of two."""
+        count = len(vectors)
+        while len(vectors) > 1 or vectors[0].lanes > count:
+            pairs = [vectors[i : i + 2] for i in range(0, len(vectors), 2)]
+            places = [[(x, lane) for x in pair for lane in range(x.lanes)] for pair in pairs]
+            vectors = [
+                self.map(combine, *(self.gathered(each[odd::2], 0, dtype) for odd in (0, 1)))
+                for each in places
+            ]
+        return vectors[0]
+
     def reduced(
         self,
         batches: Sequence[Sequence[Elements]],

@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 
 from ..._tvm import Expr
 from ...sizes import ceil_div
 from ..kernel import Kernel
 from ..specs import Copy, Formula, widened
-from ..tir.builder import Vector
 from ..tir.formulas import evaluate, read_source
 from ..tir.indexing import Lane, Point, ravel, tile_start
 from .builder import CpuBuilder
@@ -70,16 +68,12 @@ def to_channels_last(spec: Copy, machine: Machine) -> Kernel | None:
     result = code.argument(output, "output")
     (images, channels, *spatial), lanes = output.shape, source.block
     with code.grid((images, *spatial), output.size // lanes) as (image, *pixel):
-
-        def copy(channel: Expr) -> None:
-            point = Point((image, channel, *pixel))
-            code.write(result, point, read_source(source, operands, point))
-
-        if channels >= lanes:
-            with code.loop(channels // lanes) as block, code.lanes(lanes) as lane:
-                copy(block * lanes + lane)
-        for channel in range(channels - channels % lanes, channels):
-            copy(channel)
+        whole, rest = divmod(channels, lanes)
+        for first, blocks, count in (0, whole, lanes), (whole, 1, rest):
+            if blocks and count:
+                with code.loop(blocks) as block, code.lanes(count) as lane:
+                    point = Point((image, Lane(first + block, lane, lanes, is_whole=True), *pixel))
+                    code.write(result, point, read_source(source, operands, point))
     return code.kernel(spec.name, output)
 
 
@@ -87,12 +81,15 @@ def by_squares(spec: Copy, machine: Machine) -> Kernel | None:
     """Between the plain layout and a blocked one: squares of pixels by channels, transposed."""
     source, output, spatial = spec.source, spec.output, spec.source.shape[2:]
     side, pixels = max(source.block, output.block), math.prod(spatial)
-    if not source.only_reads or source.array.last or min(source.block, output.block) > 1:
+    array = source.formula.operands[0]
+    if spec.name != "relayout" or array.last or min(source.block, output.block) > 1:
+        return None
+    if array.placement and not array.placement.has_whole_planes:
         return None
     if not 1 < side <= pixels:
         return None
     code, (images, channels) = CpuBuilder(machine), output.shape[:2]
-    x, result = code.argument(source.array, "x"), code.argument(output, "output")
+    x, result = code.argument(array, "x"), code.argument(output, "output")
     squares = (images, ceil_div(channels, side), ceil_div(pixels, side))
     with code.grid(squares, math.prod(squares) * side * 2) as (image, block, square):
         first = code.number(tile_start(square, side, pixels))
@@ -104,20 +101,8 @@ def by_squares(spec: Copy, machine: Machine) -> Kernel | None:
         rows = code.vectors(
             side, lambda v: [x.read(point(source.block > 1, i, v)) for i in range(side)]
         )
-        for i, column in enumerate(_transposed(code, rows, widened(output.dtype))):
+        for i, column in enumerate(code.transposed(rows, widened(output.dtype))):
             is_real = output.block > 1 or i < (channels % side or side)
             with code.when(is_real or block * side + i < channels), code.lanes(side) as v:
                 code.write(result, point(output.block > 1, i, v), column[v])
     return code.kernel(spec.name, output)
-
-
-def _transposed(code: CpuBuilder, rows: Sequence[Vector], dtype: str) -> Sequence[Vector]:
-    """Each round swaps one bit between the number of a vector and that of a lane."""
-    side = len(rows)
-    for bit in (1 << n for n in range(side.bit_length() - 1)):
-        swapped = (
-            [(rows[i & ~bit | v & bit], v & ~bit | i & bit) for v in range(side)]
-            for i in range(side)
-        )
-        rows = [code.gathered(places, 0, dtype) for places in swapped]
-    return rows

@@ -7,13 +7,17 @@ from .dense import Dense
 from .formula import Formula
 from .number_types import NumberTypes, Quantized
 from .pool import Axis, Pool
+from .products import Attention, MatMul
 from .recurrent import Recurrent
 from .reductions import GlobalPool, InstanceNorm, InstanceNormGrad
+from .rows import RowNorm
 from .source import Pad, Remap, Source
+from .view import View
 from .window import Window
 
 REDUCTIONS = GlobalPool, InstanceNorm, InstanceNormGrad
-Spec = Conv | Copy | Dense | GlobalPool | InstanceNorm | InstanceNormGrad | Pool | Recurrent
+Reduction = GlobalPool | InstanceNorm | InstanceNormGrad | RowNorm
+Spec = Attention | Conv | Copy | Dense | MatMul | Pool | Recurrent | Reduction
 
 
 def number_type(spec: Spec | FusedLayers) -> str:

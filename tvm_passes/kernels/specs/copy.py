@@ -20,4 +20,5 @@ class Copy:
 
     @property
     def name(self) -> str:
-        return "relayout" if self.source.only_reads else "elementwise"
+        steps, remaps = self.source.formula.steps, self.source.remaps
+        return "relayout" if len(steps) == 1 and not remaps else "elementwise"

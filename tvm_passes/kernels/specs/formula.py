@@ -21,8 +21,8 @@ def cost_of(op: str) -> int:
 class Step:
     """One value of a formula.
 
-    `op` is a key of `tir.formulas.OPERATORS`, "cast", or a leaf: "operand" reads the operand
-    numbered `value`, "constant" is `value`, and "result" is what the kernel itself computed.
+    `op` is a key of `tir.formulas.OPERATORS`, "cast", "where", or a leaf: "operand" reads the
+    operand numbered `value`, "constant" is `value`, and "result" is what the kernel itself computed.
     One of the `ROUNDINGS` rounds a float32, clips it to two constants, and adds `value`.
     "lookup" reads the operand numbered `value`, a table, at an index.
     """

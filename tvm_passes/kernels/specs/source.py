@@ -94,8 +94,12 @@ class Source:
     @property
     def array(self) -> Array:
         """The source in the layout in which it is cheapest to read."""
-        largest = max(self.formula.tensors, key=lambda array: math.prod(array.shape))
-        return largest.like(self.shape, self.dtype)
+        return self.largest.like(self.shape, self.dtype)
+
+    @property
+    def largest(self) -> Array:
+        """The operand that has the most elements, not counting those that a view repeats."""
+        return max(self.formula.tensors, key=lambda array: array.distinct)
 
     @property
     def block(self) -> int:
@@ -103,8 +107,9 @@ class Source:
 
     @property
     def only_reads(self) -> bool:
-        """Whether it is its one operand, unchanged."""
-        return self == Source.of(self.formula.operands[0])
+        """Whether it is its one operand, unchanged, and that is no view."""
+        array = self.formula.operands[0]
+        return self == Source.of(array) and not array.placement
 
     def is_stored_as(self, dtype: str) -> bool:
         """Whether a kernel that wants it plain or blocked, in `dtype`, can read it in place."""

@@ -38,9 +38,31 @@ class Memory:
     def read(self, point: Point) -> Expr:
         """The element at `point`, to which the array broadcasts, in the `widened` dtype."""
         channel, array = point.coordinates[1:2], self.array
+        if array.placement:
+            return self._in_view(point).astype(widened(array.dtype))
         if channel and isinstance(channel[0], Lane) and self._has_halves(point, channel[0]):
             return self._two_blocks(point, channel[0]).astype(widened(array.dtype))
         return self(*point.index(array, broadcast=True)).astype(widened(array.dtype))
+
+    def _in_view(self, point: Point) -> Expr:
+        """A vector is one load if the view keeps its lanes side by side, and else a gather."""
+        at, placement = list(point.spelled_out()), self.array.placement
+        assert placement
+        axis = next((a for a, i in enumerate(at) if isinstance(i, Lane) and not i.overlaps), None)
+        if axis is None or placement.lanes(axis, (lane := at[axis]).width) < lane.width:
+            return self(*point.index(self.array))
+        size = self.array.shape[axis]
+
+        def element(i: Expr, within: Expr = 0) -> Expr:
+            return self.at(placement.at([*at[:axis], i, *at[axis + 1 :]]) + within)
+
+        whole = element(lane.block * lane.width, lane.lane)
+        if lane.is_whole or placement.has_whole_vectors(axis, lane.width):
+            return whole
+        # The last vector would be read past the end of the memory, so it repeats an element.
+        full, rest = divmod(size, lane.width)
+        ragged = element(full * lane.width, tir.min(index(lane.lane), index(rest - 1)))
+        return tir.if_then_else(index(lane.block) < full, whole, ragged) if full else ragged
 
     def _has_halves(self, point: Point, channel: Lane) -> bool:
         array = self.array

@@ -32,7 +32,7 @@ OPERATORS: dict[str, Callable[..., Expr]] = {
     "tanh": fn.tanh,
     "sigmoid": fn.sigmoid,
     "silu": lambda x: x * fn.sigmoid(x),
-    "gelu": lambda x: x * (fn.erf(x * fn.like(0.5**0.5, x)) * 0.5 + 0.5),
+    "gelu": fn.gelu,
     "relu": lambda x: fn.at_least(x, 0),
     "at_least": fn.at_least,
     "at_most": fn.at_most,
@@ -75,6 +75,8 @@ def evaluate(
             value = (result if is_sum else args[0]).astype(step.dtype).astype(dtype)
         elif step.op in ROUNDINGS:
             value = rounding(formula, step, args[0])
+        elif step.op == "where":
+            value = tir.Select(*args)
         else:
             value = OPERATORS[step.op](*args)
         # An operator may mention its argument twice; a name keeps the tree linear.

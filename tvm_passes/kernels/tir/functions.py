@@ -31,6 +31,14 @@ _EXPM1_OVER_X = _fit(lambda x: math.expm1(x) / x, -0.35, 0.35, 5)
 _TANH_OVER_X = _fit(lambda square: math.tanh(square**0.5) / square**0.5, 0, 0.55**2, 5)
 _ERF_OVER_X = _fit(lambda square: math.erf(square**0.5) / square**0.5, 0, 1, 6)
 _LOG_ERFC_PAST_1 = _fit(lambda x: math.log(math.erfc(x + 1)), 0, 3, 8)
+_EXP2_LESS_1_OVER_X = _fit(lambda x: math.expm1(x * math.log(2)) / x, -0.5, 0.5001, 4)
+_TAIL_END = 5.5
+_TAIL_ROOT = [
+    *(0.15289025, -0.00269856444, -0.00961979851, -0.000896905607),
+    *(0.000517455512, 9.48267625e-05, -4.14902315e-05, 3.639959e-06),
+]
+"""With `r` this polynomial, `((_TAIL_END - x) * r(x)) ** 4` is the share of a normal distribution
+that lies beyond `x`. It is a minimax fit of that share, not of its root, and is good to 4e-7."""
 
 
 def like(value: Expr, x: Expr) -> Expr:
@@ -152,6 +160,39 @@ def exp(x: Expr) -> Expr:
         return let(tir.floor(x * (1 / math.log(2)) + 0.5), lambda n: scaled(x, n))
 
     return let(x, lambda x: let(at_most(at_least(x, -104), 89), reduced))
+
+
+def exp_of_negative(x: Expr) -> Expr:
+    """Leaner than `exp`, for a weight that is added to others of up to 1. Its error grows with
+    `-x` as that of `x` itself does, and from -88 down it is exactly 0."""
+    if dtype_of(x) != "float32":
+        return tir.exp(x)
+
+    def reduced(t: Expr, biased: Expr) -> Expr:
+        rest = let(biased - (_ROUNDING + 127), lambda n: t * (1 / math.log(2)) - n)
+        near_one = let(rest, lambda r: _polynomial(_EXP2_LESS_1_OVER_X, r) * r + 1.0)
+        return near_one * tir.reinterpret("float32", tir.reinterpret("int32", biased) << 23)
+
+    def clamped(t: Expr) -> Expr:
+        return let(t * (1 / math.log(2)) + (_ROUNDING + 127), lambda biased: reduced(t, biased))
+
+    return let(x, lambda x: let(at_least(x, -88), clamped))
+
+
+def gelu(x: Expr) -> Expr:
+    """A third of the instructions that `erf` takes, which must be exact near 0 too."""
+    if dtype_of(x) != "float32":
+        return x * (erf(x * like(0.5**0.5, x)) * 0.5 + 0.5)
+
+    def tail(a: Expr) -> Expr:
+        root = (_TAIL_END - a) * _polynomial(_TAIL_ROOT, a)
+        return let(let(root, lambda r: r * r), lambda square: square * square)
+
+    def scaled(x: Expr) -> Expr:
+        share = let(let(tir.abs(x), lambda a: at_most(a, _TAIL_END)), tail)
+        return let(share, lambda t: x * tir.Select(x < 0, t, 1.0 - t))
+
+    return let(x, scaled)
 
 
 def sigmoid(x: Expr) -> Expr:

@@ -43,6 +43,8 @@ class Lane:
     width: int
     overlaps: bool = False
     """Whether a last vector that would stick out starts earlier instead."""
+    is_whole: bool = False
+    """Whether the lanes are known to be real channels, so that none needs to be clamped."""
 
     @staticmethod
     def of(array: Array, block: Expr, lane: Expr) -> Lane:
@@ -51,7 +53,8 @@ class Lane:
 
 @dataclass(frozen=True, eq=False)
 class Point:
-    """A position in a logical tensor. The coordinate of axis 1 may be a `Lane`."""
+    """A position in a logical tensor. The coordinate of axis 1 may be a `Lane` and, if only
+    views are read, that of any one axis."""
 
     coordinates: tuple[Expr | Lane, ...]
     spatial: Shape | None = None
@@ -73,6 +76,8 @@ class Point:
     def index(self, array: Array, *, broadcast: bool = False) -> tuple[Expr, ...]:
         """The stored index of this position. `broadcast` follows numpy's rules."""
         at, sizes, block = self.spelled_out(), array.shape, array.block
+        if array.placement:
+            return (*[0] * (len(array.stored_shape) - 1), self._offset(array))
         if self.spatial and sizes[-(rank := len(self.spatial)) :] == self.spatial:
             # Running past the last axis reaches the same element with no division.
             at = (*self.coordinates[:-1], *[0] * (rank - 1), self.coordinates[-1])
@@ -88,6 +93,14 @@ class Point:
         channel = channel_of(at[1], array.blocks * block)
         return (at[0], channel // block, *at[2:], channel % block)
 
+    def _offset(self, array: Array) -> Expr:
+        assert array.placement
+        if self.spatial and array.placement.has_whole_planes:
+            *outer, position = self.coordinates
+            corner = [*map(channel_of, outer, array.shape), *[0] * len(self.spatial)]
+            return array.placement.at(corner) + position
+        return array.placement.at([*map(channel_of, self.spelled_out(), array.shape)])
+
 
 def channel_of(coordinate: Expr | Lane, extent: int) -> Expr:
     if not isinstance(coordinate, Lane):
@@ -95,7 +108,11 @@ def channel_of(coordinate: Expr | Lane, extent: int) -> Expr:
     if coordinate.overlaps:
         return tile_start(coordinate.block, coordinate.width, extent) + coordinate.lane
     flat = coordinate.block * coordinate.width + coordinate.lane
-    return tir.min(flat, index(extent - 1)) if extent % coordinate.width else flat
+    return (
+        tir.min(flat, index(extent - 1))
+        if extent % coordinate.width and not coordinate.is_whole
+        else flat
+    )
 
 
 def nearest_input(axis: Axis, position: Expr, tap: Expr) -> Expr:

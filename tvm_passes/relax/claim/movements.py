@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-import tvm
 from tvm import relax
 
 from ...kernels.specs import Array
 from ...sizes import ceil_div
 from ..graph import Call, resized
 from ..lower import concat_views
-from ..values import dtype, ints, shape, spatial_letters
+from ..values import dtype, shape, spatial_letters
+from .views import sliced_ranges
 
 Write = Callable[[relax.BlockBuilder, Array, list[relax.Expr]], relax.Expr]
 """Takes the result's layout and the inputs in that layout, and gives the call."""
@@ -30,13 +30,8 @@ def _concat(call: Call, inputs: list[relax.Expr]) -> Found:
     return [shape(x)[1] for x in inputs[:-1] if axis == 1], write
 
 
-def _slice(call: Call, inputs: list[relax.Expr]) -> Found:
-    lists, sizes = [getattr(each, "fields", [None]) for each in call.args[1:]], shape(inputs[0])
-    if not all(isinstance(n, tvm.tirx.IntImm) for each in lists for n in each):
-        return None
-    bounds = zip(*map(ints, lists), strict=True)
-    kept = {axis % len(sizes): range(sizes[axis])[slice(*cut)] for axis, *cut in bounds}
-    if not kept or any(each.step < 0 for each in kept.values()):
+def _slice(call: Call, _: list[relax.Expr]) -> Found:
+    if not (kept := sliced_ranges(call)):
         return None
     channels = kept.get(1, range(0))
 

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import tvm
 from tvm import relax
 
 from ...fusion import anchors
 from ...fusion.float16 import narrowed_if_exact
-from ...fusion.graph import Anchor, Movement, Node, Term, elementwise
-from ...kernels.specs import BYTES, FLOATS, Array, Formula, GlobalPool, Pad, Remap, Source
+from ...fusion.graph import Anchor, Movement, Node, Operator, Term, Unclaimed, elementwise
+from ...kernels.specs import BYTES, FLOATS, Array, Formula, GlobalPool, Pad, Remap, Source, View
 from ...kernels.specs.pool import adaptive_axes, pool_spec, sliding_axes
 from ...kernels.specs.source import Repeat
 from ...kernels.tir.formulas import OPERATORS
@@ -19,6 +20,7 @@ from ..op_names import ADAPTIVE_POOLS, AVERAGE_POOLS, CONVS, MAX_POOLS, PAD_MODE
 from ..quantized import WEIGHTS, IntegerLayer, per_tensor
 from ..values import are_spatial, dtype, ints, is_static, shape, spatial_letters, static_shape
 from .movements import MOVEMENTS, Write
+from .views import view_of
 
 _KERNEL_PAD_MODES = {theirs: ours for ours, theirs in PAD_MODES.items()}
 _SPELLED: dict[str, Callable[..., Term]] = {
@@ -33,13 +35,15 @@ _INTEGER_TERMS = {
     **dict.fromkeys(("add", "subtract", "multiply"), (_SUMS, _SUMS)),
 }
 """The arithmetic around an integer layer: the dtypes that each operator may take, and make."""
+_REDUCTIONS = ("sum", "mean", "max", "variance")
 _ON_BYTES = (*MAX_POOLS, "concat", "pad", "repeat", "strided_slice", "take")
 
 
 class Reader:
-    def __init__(self, graph: Graph, has_integers: bool) -> None:
-        """`has_integers` is whether the back end takes layers whose weights are whole numbers."""
-        self.graph, self.has_integers = graph, has_integers
+    def __init__(self, graph: Graph, has_integers: bool, has_views: bool = False) -> None:
+        """`has_integers` is whether the back end takes layers whose weights are whole numbers, and
+        `has_views` whether it reads views and has the kernels for tokens."""
+        self.graph, self.has_integers, self.has_views = graph, has_integers, has_views
         self.movements: dict[relax.Var, Write] = {}
         self._nodes: dict[relax.Expr, Node] = {}
 
@@ -55,12 +59,17 @@ class Reader:
         node.op, node.escapes = self.operator(var), not isinstance(var, relax.DataflowVar)
         is_in_order = isinstance(node.op, Anchor | Remap)
         inputs = binding.value.args if is_in_order else relax.analysis.free_vars(binding.value)
+        if isinstance(node.op, View):
+            inputs = binding.value.args[:1]
+        elif isinstance(node.op, tuple | Unclaimed) and self.has_views:
+            terms = node.op.args if isinstance(node.op, Unclaimed) else _leaves(node.op)
+            inputs = dict.fromkeys([*inputs, *(x.origin for x in terms if isinstance(x, Node))])
         node.inputs = [*map(self.node, inputs)]
         if isinstance(node.op, Anchor) and (layer := IntegerLayer.of(self.graph, var)):
             node.inputs = [self.node(layer.input)]
         return node
 
-    def operator(self, var: relax.Var) -> Anchor | Term | Remap | Movement | None:
+    def operator(self, var: relax.Var) -> Operator | None:
         call = self.graph.calls.get(var)
         if not call:
             return None
@@ -73,6 +82,13 @@ class Reader:
             return call.name, self.node(call.args[0]), encoding.scale, float(encoding.zero)
         if call.name in _SPELLED or call.name in OPERATORS:
             return self._term(var, call)
+        view = view_of(self.graph, var) if self.has_views else None
+        op = self._in_any_layout(var, call)
+        if isinstance(op, Movement):
+            return replace(op, view=view)
+        return op or view or (self._unclaimed(var, call) if self.has_views else None)
+
+    def _in_any_layout(self, var: relax.Var, call: Call) -> Anchor | Remap | Movement | None:
         dtypes = (*FLOATS, *BYTES) if call.name in _ON_BYTES else FLOATS
         if not is_static(var, dtypes):
             return None
@@ -86,14 +102,26 @@ class Reader:
         reader = _READERS.get(call.name)
         return reader(self, call, self.node(inputs[0]).array) if reader else None
 
-    def _term(self, var: relax.Var, call: Call) -> Term | None:
-        def operand(x: relax.Expr) -> Node | float:
-            if isinstance(x, tvm.tirx.IntImm | tvm.tirx.FloatImm):
-                return float(x.value)
-            values = self.node(x).constant
-            return float(values.item()) if values is not None and values.size == 1 else self.node(x)
+    def _unclaimed(self, var: relax.Var, call: Call) -> Unclaimed | None:
+        is_known = call.name in (*_REDUCTIONS, "isnan", "where")
+        if not is_known or not all(is_static(x, (*FLOATS, "bool")) for x in (var, *call.args)):
+            return None
+        if call.name not in _REDUCTIONS:
+            test, *others = call.args
+            return Unclaimed(call.name, [self.node(test), *map(self._operand, others)])
+        rank, axes = call.args[0].ty.ndim, call.attrs.axis
+        axes = range(rank) if axes is None else {axis % rank for axis in ints(axes) if rank}
+        is_computed = isinstance(call.args[0], relax.Var)
+        return Unclaimed(call.name, axes=tuple(sorted(axes))) if is_computed else None
 
-        args = [*map(operand, call.args)]
+    def _operand(self, x: relax.Expr) -> Node | float:
+        if isinstance(x, tvm.tirx.IntImm | tvm.tirx.FloatImm):
+            return float(x.value)
+        values = self.node(x).constant
+        return float(values.item()) if values is not None and values.size == 1 else self.node(x)
+
+    def _term(self, var: relax.Var, call: Call) -> Term | None:
+        args = [*map(self._operand, call.args)]
         tensors = [x.origin for x in args if isinstance(x, Node)]
         taken, made = _INTEGER_TERMS.get(call.name, ((), ()))
         is_float = all(map(is_static, (var, *tensors)))
@@ -103,6 +131,10 @@ class Reader:
         if call.name in _SPELLED:
             return _SPELLED[call.name](call.attrs, *args)
         return elementwise(call.name, *args)
+
+
+def _leaves(term: Term) -> list[Node | float]:
+    return [y for x in term[1:] for y in (_leaves(x) if isinstance(x, tuple) else [x])]
 
 
 def _channels_first(call: Call, *attributes: str) -> bool:
@@ -135,6 +167,12 @@ def _conv(reader: Reader, call: Call, x: Array) -> Anchor | None:
 
 def _dense(reader: Reader, call: Call, x: Array) -> Anchor | None:
     w = reader.node(call.args[1])
+    is_computed = w.constant is None and w.op is not None
+    is_product = len(x.shape) > 1 < len(w.array.shape) and (is_computed or len(w.array.shape) > 2)
+    if reader.has_views and is_product and is_static(w.origin, FLOATS):
+        result = Array(shape(call), dtype(call))
+        is_alike = x.dtype == w.array.dtype == result.dtype
+        return anchors.product(x, w.array, result) if is_alike else None
     is_taken = _takes(reader, call, x, w) and len(w.array.shape) == 2
     return anchors.dense(x, narrowed_if_exact(w)) if is_taken else None
 
@@ -168,6 +206,11 @@ def _norm(reader: Reader, call: Call, x: Array) -> Anchor | None:
     return anchors.norm(x, scale, bias, float(a.epsilon), group_size)
 
 
+def _softmax(reader: Reader, call: Call, x: Array) -> Anchor | None:
+    is_taken = reader.has_views and x.shape
+    return anchors.row_norm(x, "softmax", [call.attrs.axis % len(x.shape)]) if is_taken else None
+
+
 def _repeat(_: Reader, call: Call, x: Array) -> Repeat | None:
     if (rank := len(x.shape)) < 3 or call.ty.ndim != rank or (axis := call.attrs.axis % rank) < 2:
         return None
@@ -190,5 +233,6 @@ _READERS: dict[str, Callable[[Reader, Call, Array], Anchor | Remap | None]] = {
     "matmul": _dense,
     "pad": _pad,
     "repeat": _repeat,
+    "softmax": _softmax,
 }
 """Each takes a call and its first argument, and returns None if no kernel can compute it."""

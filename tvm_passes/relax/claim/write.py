@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from itertools import filterfalse
 
 import numpy as np
@@ -11,7 +11,9 @@ import tvm
 from tvm import relax
 
 from ...fusion.graph import Node
-from ...fusion.plan import Launch, Move, Relayout, Tensor, plan
+from ...fusion.plan import plan
+from ...fusion.rewrites import needed
+from ...fusion.steps import Launch, Move, Relayout, Reshape, Tensor
 from ...kernels.backends import Backend
 from ...kernels.cpu.machine import Machine
 from ...kernels.kernel import KernelCall
@@ -32,15 +34,6 @@ def claim(backend: Backend, log: list[KernelCall]) -> tvm.transform.Pass:
     return function_pass("Claim", rewrite)
 
 
-def _needed(nodes: Sequence[Node]) -> list[Node]:
-    """Less the operators that an integer layer has taken in."""
-    needed = {node for node in nodes if node.escapes or node.op is None}
-    for node in reversed(nodes):
-        if node in needed:
-            needed.update(node.inputs)
-    return [node for node in nodes if node in needed]
-
-
 class _Writer:
     """A variable of the original function always means the plain layout."""
 
@@ -55,9 +48,10 @@ class _Writer:
         if not isinstance(block, relax.DataflowBlock):
             yield from block.bindings
             return
-        reader = Reader(self.graph, isinstance(self.backend.device, Machine))
+        is_cpu = isinstance(self.backend.device, Machine)
+        reader = Reader(self.graph, has_integers=is_cpu, has_views=is_cpu)
         bindings = {reader.read(binding): binding for binding in block.bindings}
-        for step in plan(_needed(list(bindings)), self.backend):
+        for step in plan(needed(list(bindings)), self.backend, has_views=is_cpu):
             if isinstance(step, Node):
                 yield bindings[step]
             else:
@@ -65,24 +59,28 @@ class _Writer:
                 yield relax.VarBinding(self.variable(step.result), value)
 
     def variable(self, tensor: Tensor) -> relax.Expr:
-        if (array := tensor.array).is_plain and array.dtype == tensor.node.array.dtype:
+        array, own = tensor.array, tensor.node.array
+        if array.is_plain and array.dtype == own.dtype and tensor.node.origin is not None:
             return tensor.node.origin
         ty = relax.TensorType(array.stored_shape, array.dtype)
         name = getattr(tensor.node.origin, "name", "blocked")
         return self.variables.setdefault(tensor, relax.DataflowVar(name, ty))
 
-    def value(self, step: Launch | Relayout | Move, reader: Reader) -> relax.Expr:
+    def value(self, step: Launch | Relayout | Reshape | Move, reader: Reader) -> relax.Expr:
         array = step.result.array
         if isinstance(step, Move):
             write = reader.movements[step.result.node.origin]
             return write(self.builder, array, [*map(self.variable, step.inputs)])
+        if isinstance(step, Reshape):
+            return relax.op.reshape(self.variable(step.source), array.stored_shape)
         if isinstance(step, Relayout):
             spec = Copy(Source.of(step.source.array), array.block, array.last)
             kernel = self.backend.kernel(spec)
             step = Launch(step.result, spec, kernel, [step.source], [step.result.node])
         kernel = step.kernel
         function = self.builder.add_func(kernel.func, f"tvm_passes_{kernel.name}")
-        names = (str(x.origin.name) for x in step.members if isinstance(x.origin, relax.Var))
+        origins = (y.origin for x in step.members for y in (x, *x.absorbed))
+        names = (str(origin.name) for origin in origins if isinstance(origin, relax.Var))
         layers = tuple(dict.fromkeys(filterfalse(_UNNAMED.fullmatch, names)))
         operations = getattr(step.spec, "operations", 0)
         about = layers, operations, kernel.plan, step.spec

@@ -14,7 +14,7 @@ from tvm import relay
 
 from ..._tvm.v0_19 import type_if_inferred
 from ...fusion.graph import Node
-from ...fusion.plan import Argument, Launch, Move, Relayout, Step, Tensor
+from ...fusion.steps import Argument, Launch, Move, Relayout, Step, Tensor
 from ...kernels.backends import Backend
 from ...kernels.packing import Packing
 from ...kernels.specs import Array, Copy, Shape, Source

@@ -1,0 +1,57 @@
+"""What the planner makes of a graph before it forms kernels, if the back end reads views."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+from ..kernels.specs import Attention, Dense, MatMul, RowNorm, View
+from .attention import claim_attention
+from .graph import Anchor, Movement, Node, Unclaimed
+from .norms import claim_norm
+
+
+def users_of(nodes: Sequence[Node]) -> dict[Node, list[Node]]:
+    """A node that reads another twice is listed twice."""
+    users = defaultdict(list)
+    for node in nodes:
+        for x in node.inputs:
+            users[x].append(node)
+    return users
+
+
+def needed(nodes: Sequence[Node]) -> list[Node]:
+    """Less the operators that another has taken in."""
+    kept = {node for node in nodes if node.escapes or node.op is None}
+    for node in reversed(nodes):
+        if node in kept:
+            kept.update(node.inputs)
+    return [node for node in nodes if node in kept]
+
+
+def _is_for_tokens(node: Node) -> bool:
+    spec = node.op.spec if isinstance(node.op, Anchor) else node.op
+    return isinstance(spec, Attention | Dense | MatMul | RowNorm | View)
+
+
+def _slices_as_views(nodes: Sequence[Node]) -> None:
+    """A slice between the layers of a CNN stays a movement, which may share its input's memory."""
+    users, tokens = users_of(nodes), set[Node]()
+    for node in nodes:
+        follows = any(x in tokens for x in node.inputs)
+        is_slice = isinstance(node.op, Movement) and node.op.view
+        if is_slice and (follows or any(map(_is_for_tokens, users[node]))):
+            node.op = node.op.view  # type: ignore[union-attr]
+        if _is_for_tokens(node) or (follows and isinstance(node.op, tuple)):
+            tokens.add(node)
+
+
+def rewritten(nodes: Sequence[Node]) -> list[Node]:
+    """With norms and attention as anchors. The nodes are changed in place."""
+    for node in nodes:
+        claim_norm(node)
+    users = users_of(nodes := needed(nodes))
+    for node in nodes:
+        claim_attention(node, users)
+    _slices_as_views(nodes := needed(nodes))
+    for node in nodes:
+        node.op = None if isinstance(node.op, Unclaimed) else node.op
+    return nodes
