@@ -80,6 +80,18 @@ def layer_norm(x, gamma, beta=0, axis=-1, epsilon=1e-5):
     return _normalized(x, *moments, gamma, beta, epsilon)
 
 
+def rms_norm(x, gamma, axis=-1, epsilon=1e-5):
+    square = (x * x).mean(tuple(range(axis % x.ndim, x.ndim)), keepdims=True)
+    return _normalized(x, 0, square, gamma, 0, epsilon)
+
+
+def group_norm(x, gamma, beta, num_groups, epsilon=1e-5):
+    """Gamma and beta have a value for each channel, or for each group."""
+    y = instance_norm(x.reshape(len(x), num_groups, -1), np.ones(1), np.zeros(1), epsilon)
+    gamma, beta = _along_channels(x, *(v.repeat(x.shape[1] // len(v)) for v in (gamma, beta)))
+    return gamma * y.reshape(x.shape) + beta
+
+
 def lp_norm(x, axis=-1, p=2):
     return np.nan_to_num(x / np.linalg.norm(x, p, axis, keepdims=True))
 
@@ -135,6 +147,7 @@ OPERATORS = {
     "Gemm": gemm,
     "GlobalAveragePool": lambda x: x.mean(_plane(x), keepdims=True),
     "GlobalMaxPool": lambda x: x.max(_plane(x), keepdims=True),
+    "GroupNormalization": group_norm,
     "GRU": recurrent.gru,
     "HardSwish": lambda x: x * np.clip(x + 3, 0, 6) / 6,
     "Identity": lambda x: x,
@@ -153,6 +166,7 @@ OPERATORS = {
     "Pad": pad,
     "Pow": np.power,
     "QuantizeLinear": quantize,
+    "RMSNormalization": rms_norm,
     "RNN": recurrent.rnn,
     "ReduceL2": _reduction(lambda x, *axes, **options: np.sqrt((x * x).sum(*axes, **options))),
     "ReduceMax": _reduction(np.max),

@@ -63,6 +63,14 @@ class Linear(Node):
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
+class Norm(Linear):
+    """A layer, RMS or group norm. It has `weights` if its gamma is a vector that can be changed."""
+
+    affine: Affine | None
+    """Its gamma and beta. None if they arrive at run time."""
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
 class BatchNorm(Node):
     axis: int
     epsilon: float
@@ -97,6 +105,13 @@ class Spatial(Node):
     is_max: bool = False
     padded: bool = False
     """Whether zero padding is among the elements of a mean or a maximum."""
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Slice(Node):
+    """Picks elements along `axes`, and keeps the other axes whole."""
+
+    axes: frozenset[int]
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -136,6 +151,15 @@ class Graph:
         kept = self.add(pool(Value(value.name, ones, value.dtype), source, axes, is_max))
         return Reshape(value, kept.kind, (kept,))
 
+    def gather(self, value: Value, source: Node, axis: int, indices: np.ndarray) -> Node | None:
+        """The node that takes the elements at constant `indices` along `axis`."""
+        if not (shape := source.value.shape) or not -len(shape) <= axis < len(shape):
+            return None
+        axis %= len(shape)
+        in_a_row = Value(value.name, (*shape[:axis], indices.size, *shape[axis + 1 :]), value.dtype)
+        taken = self.add(Slice(in_a_row, "gather", (source,), axes=frozenset([axis])))
+        return Reshape(value, taken.kind, (taken,))
+
 
 def pool(
     value: Value, source: Node, axes: Iterable[int], is_max: bool, counts_pads: bool = False
@@ -159,6 +183,15 @@ def pad(
     if fills and fill != 0:
         return Node(value, "pad", (source,), obstacle="pads with a constant")
     return Spatial(value, "pad", (source,), axes=axes, padded=fills)
+
+
+def sliced(value: Value, source: Node, steps: Iterable[int]) -> Node | None:
+    """A strided slice. Unless it runs backwards, an axis that keeps its size is kept whole."""
+    have, want = source.value.shape, value.shape
+    if have is None or want is None or len(have) != len(want) or min(steps, default=1) < 1:
+        return None
+    axes = frozenset(axis for axis, same in enumerate(map(same_size, have, want)) if not same)
+    return Slice(value, "slice", (source,), axes=axes)
 
 
 def transpose(value: Value, source: Node, order: Sequence[int] | None) -> Node:

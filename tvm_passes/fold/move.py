@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from .affine import Affine, Declined
-from .graph import BatchNorm, Linear, Node, Sum
+from .graph import BatchNorm, Linear, Node, Norm, Sum
 from .rounding import epsilon
 from .rules import RULES, check_no_shift, check_not_broadcast
 from .scale_shifts import Layer, ScaleShift
@@ -96,11 +96,15 @@ class Move:
         self.visits += 1
         if self.visits > _MOST_VISITS:
             raise Declined(f"it would have to pass more than {_MOST_VISITS} operators")
-        if node in self.layers or (node in self.scale_shifts and self.scale_shifts[node].affine):
+        layer, scale_shift = self.layers.get(node), self.scale_shifts.get(node)
+        if layer or (scale_shift and scale_shift.affine):
+            # Handing a norm's scale and shift to another norm, or to a multiply, saves nothing.
+            if isinstance(self.moved.node, Norm) and (not layer or layer.original.is_norm):
+                raise Declined(f"{node} cannot absorb it")
             return True
         if type(node) in RULES:
             return False
-        if isinstance(node, Linear):
+        if isinstance(node, Linear) and not (isinstance(node, Norm) and node.affine):
             why = "quantized" if node.quantized else "not constants"
             raise Declined(f"the weights of {node} are {why}")
         raise Declined(f"{node} {node.obstacle}")
@@ -136,7 +140,8 @@ class Move:
             if after := self.after.get(node):
                 target.magnitude = np.hypot(after.scale * target.magnitude, after.shift)
         self.moved.into, self.moved.went_forward = targets, bool(self.before)
-        self.wiring.bypass(self.moved.node)
+        if not isinstance(self.moved.node, Norm):
+            self.wiring.bypass(self.moved.node)
 
 
 def _chain(first: Affine | None, second: Affine | None) -> Affine | None:

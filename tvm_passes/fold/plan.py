@@ -1,4 +1,4 @@
-"""The plan for a graph: where each BatchNorm is folded, or why it cannot be."""
+"""The plan for a graph: where each scale and shift is folded, or why it cannot be."""
 
 from dataclasses import dataclass, field
 
@@ -7,8 +7,9 @@ import numpy as np
 from ..errors import Error
 from . import advice
 from .affine import Affine, Declined
-from .graph import BatchNorm, Graph, Node
+from .graph import BatchNorm, Graph, Node, Norm
 from .move import Move
+from .norms import held_by
 from .report import Action, Record, Report
 from .scale_shifts import ScaleShift, find_layers, find_scale_shifts
 from .statistics import Statistics
@@ -37,6 +38,8 @@ class Plan:
     """For a layer in `weights`, the step that added its old bias, if any. It is in `removed`."""
     statistics: dict[Node, Statistics] = field(default_factory=dict)
     """BatchNorms that get new parameters."""
+    bare: set[Node] = field(default_factory=set)
+    """Norms that get a gamma of ones and a beta of zeros."""
     removed: set[Node] = field(default_factory=set)
     """Nodes that are replaced by their input."""
     went_forward: set[Node] = field(default_factory=set)
@@ -96,12 +99,24 @@ class Planner:
             if len(self._folded) == count:
                 return
 
+    def _fold_norms(self) -> None:
+        """Comes last, so that a norm takes along what it has absorbed."""
+        norms: dict[Node, ScaleShift] = {}
+        for node in self._wiring.position:
+            if not isinstance(node, Norm):
+                continue
+            if held := held_by(node, self._layers.get(node), bool(self._wiring.users[node])):
+                norms[node] = held
+                held.reason = self._attempt(held, "forward") if held.affine else held.reason
+        self._scale_shifts.update(norms)
+
     @np.errstate(all="ignore")
     def finish(self) -> Plan:
         """The whole plan, with the folds that were made before."""
         options = self._options
         if options.fold:
             self._fold_the_rest()
+            self._fold_norms()
         moved_to: dict[Node, list[Node]] = {}
         for moved in reversed(self._folded):
             # The scale and shift that absorbed this one may have been folded since.
@@ -112,15 +127,16 @@ class Planner:
         warnings: list[str] = []
         batch_norms: list[Record] = []
         runs: list[Record] = []
-        for node, scale_shift in self._scale_shifts.items():
+        for node in sorted(self._scale_shifts, key=self._wiring.position.__getitem__):
+            scale_shift = self._scale_shifts[node]
             record = _record(node.value.name, scale_shift, _settle(scale_shift, result, options))
             if isinstance(node, BatchNorm):
                 batch_norms.append(record)
                 warnings += advice.dead_channels(scale_shift, options.zero_variance)
-            elif _is_reported(scale_shift):
+            elif isinstance(node, Norm) or _is_reported(scale_shift):
                 runs.append(record)
         for node, layer in self._layers.items():
-            if layer.weights:
+            if layer.weights and node not in result.bare:
                 result.weights[node] = layer.weights
                 if layer.bias:
                     result.biases[node] = layer.bias
@@ -134,9 +150,15 @@ def _settle(scale_shift: ScaleShift, result: Plan, options: Options) -> Action:
     """Enter in the plan what becomes of one scale and shift."""
     node = scale_shift.node
     if scale_shift.into:
-        result.removed.update(scale_shift.nodes)
-        result.went_forward.update(scale_shift.nodes if scale_shift.went_forward else ())
+        gone = scale_shift.nodes
+        if isinstance(node, Norm):
+            result.bare.add(node)
+            gone = gone[1:]
+        result.removed.update(gone)
+        result.went_forward.update(gone if scale_shift.went_forward else ())
         return "folded"
+    if isinstance(node, Norm):
+        return "kept"
     if not isinstance(node, BatchNorm):
         if scale_shift.absorbed:
             result.lowered[node] = scale_shift.affine

@@ -24,7 +24,8 @@ class Record:
 class Report:
     batch_norms: tuple[Record, ...] = ()
     scale_shifts: tuple[Record, ...] = ()
-    """Runs of constant multiplies and adds, each under the name of its first operator."""
+    """Layer, RMS and group norms, and runs of constant multiplies and adds. A run has the name of
+    its first operator."""
     warnings: tuple[str, ...] = ()
 
     def to_dict(self) -> dict[str, Any]:

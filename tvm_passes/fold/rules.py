@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from .affine import Affine, Declined
-from .graph import Concat, Node, Reshape, Shape, Spatial, Sum, Transpose, same_size
+from .graph import Concat, Node, Reshape, Shape, Slice, Spatial, Sum, Transpose, same_size
 
 _LARGEST_AFFINE = 1 << 24
 """In elements. A reshape can spread a scale and shift over a whole tensor."""
@@ -44,6 +44,13 @@ def _spatial(node: Spatial, affine: Affine) -> Affine:
         raise Declined(f"it has a negative or zero scale, which would change what {node} picks")
     if node.padded:
         check_no_shift(node, affine)
+    return affine
+
+
+def _sliced(node: Slice, affine: Affine) -> Affine:
+    """`(s * x + t)[i] = s * x[i] + t`, where `s` and `t` are the same for every `i`."""
+    if cut := affine.axes & node.axes:
+        raise Declined(f"{node} picks from axis {min(cut)}, along which it varies")
     return affine
 
 
@@ -132,6 +139,7 @@ def _transposed(affine: Affine, order: Sequence[int]) -> Affine:
 
 RULES: dict[type, Rule] = {
     Spatial: Rule(lambda node, affine: [_spatial(node, affine)], _spatial),
+    Slice: Rule(lambda node, affine: [_sliced(node, affine)], _sliced),
     Sum: Rule(_sum_back, _sum_forward),
     Concat: Rule(_concat_back, _concat_forward),
     Reshape: Rule(

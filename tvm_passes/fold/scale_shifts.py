@@ -15,7 +15,10 @@ from .wiring import Wiring
 
 @dataclass(eq=False)
 class ScaleShift:
-    """A BatchNorm, or a run of constant steps. Its first node stands for it in the wiring."""
+    """A BatchNorm, a run of constant steps, or a norm's gamma and beta.
+
+    Its first node stands for it in the wiring.
+    """
 
     nodes: list[Node]
     affine: Affine | None

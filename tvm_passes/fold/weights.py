@@ -136,7 +136,7 @@ def norm_weights(
     scale: bool = True,
     center: bool = True,
 ) -> Weights | None:
-    """An instance norm's gamma and beta as weights. None if either arrives at run time."""
+    """A norm's gamma and beta as weights. None if either arrives at run time."""
     if gamma is None or beta is None or gamma.ndim != 1 or beta.shape != gamma.shape:
         return None
     gamma, beta = gamma if scale else np.ones_like(gamma), beta if center else np.zeros_like(beta)

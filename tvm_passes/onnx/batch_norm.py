@@ -42,6 +42,8 @@ def rewrite_batch_norms(model: ir.Model, value_info: ValueInfo, options: Options
             editor.scale_shift(sites[node], affine, node.value.dtype)
         elif weights := decided.weights.get(node):
             editor.layer(sites[node], weights, adds.get(node))
+        elif node in decided.bare:
+            editor.bare_norm(sites[node])
         elif statistics := decided.statistics.get(node):
             for i, (name, part) in enumerate(zip(PARTS, statistics.parts, strict=True), 1):
                 editor.set_input(sites[node], i, part, name)
@@ -50,7 +52,8 @@ def rewrite_batch_norms(model: ir.Model, value_info: ValueInfo, options: Options
 
 
 def _holds_bias(layer: ir.Node, weights: Weights) -> bool:
-    return layer.op_type == "Gemm" or (layer.op_type != "MatMul" and weights.has_vector_bias)
+    has_input = layer.op_type not in ("MatMul", "RMSNormalization")
+    return layer.op_type == "Gemm" or (has_input and weights.has_vector_bias)
 
 
 class _Editor(Editor):
@@ -89,6 +92,12 @@ class _Editor(Editor):
             self.hand_over(node.outputs[0], add.outputs[0])
             add.replace_input_with(0, node.outputs[0])
         self.set_input(add, 1 - add.inputs.index(self.data(add)), bias, "bias")
+
+    def bare_norm(self, node: ir.Node) -> None:
+        """Give a norm a gamma of ones and, if it has a beta, one of zeros."""
+        for i, (x, fill, role) in enumerate(zip(node.inputs[1:], (1, 0), PARTS, strict=False), 1):
+            if (old := self.value_info.constant(x)) is not None:
+                self.set_input(node, i, np.full_like(old, fill), role)
 
     def data(self, node: ir.Node) -> ir.Value:
         """The data input of a BatchNorm, or of arithmetic with a constant."""

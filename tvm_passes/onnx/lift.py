@@ -1,6 +1,7 @@
 """Read an ONNX model, its branches and loop bodies included, into the planner's graph."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -9,9 +10,18 @@ import onnx_ir as ir
 from ..fold import graph as facts
 from ..fold.affine import along
 from ..fold.graph import Node, Value, same_size
+from ..fold.norms import norm
 from ..fold.statistics import Statistics
 from ..fold.weights import Weights, layout_with, norm_weights
-from .spec import GEMM_OF_ANY_RANK, bodies, epsilon_of, is_standard, is_training, name_of
+from .spec import (
+    GEMM_OF_ANY_RANK,
+    GROUP_NORM_BY_CHANNEL,
+    bodies,
+    epsilon_of,
+    is_standard,
+    is_training,
+    name_of,
+)
 from .value_info import ValueInfo
 
 ARITHMETIC = dict(zip(("Add", "Sub", "Mul", "Div"), facts.ARITHMETIC, strict=True))
@@ -51,7 +61,7 @@ class Lifted:
         op, (first, *others), name = source.op_type, source.outputs, name_of(source)
         is_single = not any(value.uses() or value.is_graph_output() for value in others)
         is_plain = is_standard(source) and _input(source, 0) is not None
-        is_plain = is_plain and (is_single or op == "BatchNormalization")
+        is_plain = is_plain and (is_single or op in ("BatchNormalization", "LayerNormalization"))
         if is_plain and op in ("Identity", "Dropout") and self.setting(source, "", 2, False) == 0:
             self._nodes[first] = self.node(source.inputs[0])
             return
@@ -171,6 +181,36 @@ def _instance_norm(lifted: Lifted, source: ir.Node, value: Value) -> Node | None
     return _linear(lifted, source, value, "instance norm", weights, False)
 
 
+def _gamma_and_beta(lifted: Lifted, source: ir.Node) -> list[np.ndarray | None]:
+    return [lifted.constant(source, i) for i in ((1, 2) if _input(source, 2) else (1,))]
+
+
+def _layer_norm(lifted: Lifted, source: ir.Node, value: Value) -> Node | None:
+    """Gamma and beta broadcast to the input, whichever axes are normalized."""
+    parts = _gamma_and_beta(lifted, source)
+    kind = "RMS norm" if source.op_type == "RMSNormalization" else "layer norm"
+    rank = 0 if parts[0] is None else parts[0].ndim
+    return norm(value, kind, lifted.variables(source), parts, range(-rank, 0))
+
+
+def _group_norm(lifted: Lifted, source: ir.Node, value: Value) -> Node | None:
+    parts, inputs = _gamma_and_beta(lifted, source), lifted.variables(source)
+    if len(shape := value.shape or ()) < 2:
+        return None
+    is_by_group = lifted.value_info.opset < GROUP_NORM_BY_CHANNEL
+    count: Any = _attribute(source, "num_groups", 0) if is_by_group else shape[1]
+    if isinstance(count, int) and any(x is not None and x.shape != (count,) for x in parts):
+        return None
+    if not is_by_group:
+        return norm(value, "group norm", inputs, parts, [1])
+    if not isinstance(channels := shape[1], int) or count < 1 or channels % count:
+        return None
+    parts = [None if x is None else x.repeat(channels // count) for x in parts]
+    node = norm(value, "group norm", inputs, parts, [1])
+    # One value for each group cannot absorb one for each channel.
+    return node and replace(node, weights=None)
+
+
 def _arithmetic(lifted: Lifted, source: ir.Node, value: Value) -> Node | None:
     if len(source.inputs) != 2 or None in source.inputs:
         return None
@@ -235,6 +275,19 @@ def _concat(lifted: Lifted, source: ir.Node, value: Value) -> Node | None:
     return facts.Concat(value, "concat", inputs, axis=axis % len(value.shape))
 
 
+def _slice(lifted: Lifted, source: ir.Node, value: Value) -> Node | None:
+    x, *unknown = lifted.variables(source)
+    steps = lifted.setting(source, "steps", 4, ())
+    return None if unknown else facts.sliced(value, x, np.ravel(steps).tolist())
+
+
+def _gather(lifted: Lifted, source: ir.Node, value: Value) -> Node | None:
+    if (indices := lifted.constant(source, 1)) is None:
+        return None
+    x = lifted.node(source.inputs[0])
+    return lifted.facts.gather(value, x, _attribute(source, "axis", 0), indices)
+
+
 def _reshape(lifted: Lifted, source: ir.Node, value: Value) -> Node:
     return facts.Reshape(value, "reshape", (lifted.node(source.inputs[0]),))
 
@@ -249,13 +302,17 @@ _READERS: dict[str, Callable[[Lifted, ir.Node, Value], Node | None]] = {
     **dict.fromkeys(("Conv", "ConvTranspose"), _conv),
     **dict.fromkeys(("Flatten", "Reshape", "Squeeze", "Unsqueeze"), _reshape),
     **dict.fromkeys(("Gemm", "MatMul"), _dense),
+    **dict.fromkeys(("LayerNormalization", "RMSNormalization"), _layer_norm),
     **dict.fromkeys(("ReduceMax", "ReduceMean"), _reduction),
     **dict.fromkeys(("Resize", "Upsample"), _resize),
     **dict.fromkeys(("Shape", "Size"), lambda lifted, source, value: Node(value, "shape")),
     "BatchNormalization": _batch_norm,
     "Concat": _concat,
+    "Gather": _gather,
+    "GroupNormalization": _group_norm,
     "InstanceNormalization": _instance_norm,
     "Pad": _pad,
+    "Slice": _slice,
     "Transpose": _transpose,
 }
 """A reader returns None for a node that it does not understand."""

@@ -13,6 +13,8 @@ _DEFAULT_DOMAIN = ("", "ai.onnx")
 _OLDEST_OPSET = 7
 GEMM_OF_ANY_RANK = 29
 """From this opset, the first input of a Gemm need not be a matrix."""
+GROUP_NORM_BY_CHANNEL = 21
+"""Before this opset, the scale and the bias of a group norm have a value for each group."""
 WRITTEN_AS = "tvm_passes.written_as"
 """In the metadata of a node that we made: the type of the model's own node that it is a part of."""
 _QUANTIZING_OPSET = 23

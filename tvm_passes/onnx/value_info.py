@@ -155,6 +155,9 @@ class ValueInfo:
             self.shapes[y] = self._named(_reshaped(self.shapes.get(inputs[0]), sizes, keeps_zero))
             self.dtypes[y] = self.dtypes[inputs[0]]
             return
+        if node.op_type == "GroupNormalization":  # ONNX infers nothing for its first version.
+            self.shapes[y], self.dtypes[y] = self.shapes[inputs[0]], self.dtypes[inputs[0]]
+            return
         found = infer(
             to_proto(node),
             {v.name or "": self._operand(v) for v in inputs},

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import numpy as np
 import tvm
 from tvm import relax
 
@@ -16,7 +17,7 @@ from ..fold.weights import Weights
 from .constants import to_relax
 from .graph import functions, tidied, with_values
 from .lift import Lifted, Site
-from .values import cast, dtype, ints
+from .values import cast, dtype, ints, shape
 
 
 @collector_paused()
@@ -47,6 +48,8 @@ def _apply(sites: dict[Node, Site], decided: Plan) -> dict[relax.Var, relax.Expr
 
     for node, weights in decided.weights.items():
         new[sites[node].var] = _layer(sites[node], weights)
+    for node in decided.bare:
+        new[sites[node].var] = _bare_norm(sites[node])
     for node, statistics in decided.statistics.items():
         new[sites[node].var] = _batch_norm(sites[node], statistics)
     for node in decided.removed:
@@ -58,14 +61,30 @@ def _apply(sites: dict[Node, Site], decided: Plan) -> dict[relax.Var, relax.Expr
 
 def _layer(site: Site, weights: Weights) -> relax.Expr:
     call, kernel = site.call, to_relax(weights.kernel)
-    if weights.is_norm:
-        a, beta = call.attrs, to_relax(weights.bias_vector)
-        groups = [a.num_groups] if call.name == "group_norm" else []
-        norm = getattr(relax.op.nn, call.name)
-        return norm(site.data, kernel, beta, *groups, a.channel_axis, ints(a.axes), a.epsilon)
+    # An RMS norm has no beta, so its bias is added as a convolution's is.
+    if weights.is_norm and call.name != "rms_norm":
+        return _norm(site, kernel, to_relax(weights.bias_vector), True)
     # Inferring a convolution's type again would take most of the pass's time.
     y = relax.Call(call.op, [site.data, kernel], call.attrs, ret_ty=call.ty)
     return y if weights.bias is None else relax.op.add(y, to_relax(weights.bias))
+
+
+def _norm(site: Site, gamma: relax.Expr, beta: relax.Expr, applies_them: bool) -> relax.Expr:
+    name, a = site.call.name, site.call.attrs
+    groups = [a.num_groups] if name == "group_norm" else []
+    channels = [] if name == "layer_norm" else [a.channel_axis]
+    settings = *groups, *channels, ints(a.axes), a.epsilon
+    norm = getattr(relax.op.nn, name)
+    return norm(site.data, gamma, beta, *settings, center=applies_them, scale=applies_them)
+
+
+def _bare_norm(site: Site) -> relax.Expr:
+    """The norm with no scale and no shift."""
+    call, a = site.call, site.call.attrs
+    ones = np.ones(shape(call.args[1]), dtype(call.args[1]))
+    if call.name == "rms_norm":
+        return relax.op.nn.rms_norm(site.data, to_relax(ones), ints(a.axes), a.epsilon)
+    return _norm(site, to_relax(ones), to_relax(np.zeros_like(ones)), False)
 
 
 def _batch_norm(site: Site, statistics: Statistics) -> relax.Expr:

@@ -11,6 +11,7 @@ from tvm import relax
 from .._tvm.nodes import operator
 from ..fold import graph as facts
 from ..fold.graph import Node, Value
+from ..fold.norms import norm
 from ..fold.statistics import Statistics
 from ..fold.weights import Weights, layout_with, norm_weights, spatial_axes
 from .canonical.imported import legalized_pad
@@ -167,7 +168,7 @@ def _dense(lifted: Lifted, var: relax.Var, call: Call, value: Value) -> Node | N
     return lifted.at(Site(var, call, x), node)
 
 
-def _norm(lifted: Lifted, var: relax.Var, call: Call, value: Value) -> Node | None:
+def _instance_norm(lifted: Lifted, var: relax.Var, call: Call, value: Value) -> Node | None:
     a, (gamma, beta) = call.attrs, map(lifted.graph.constant, call.args[1:])
     if not value.shape:
         return None
@@ -175,6 +176,21 @@ def _norm(lifted: Lifted, var: relax.Var, call: Call, value: Value) -> Node | No
     kind = call.name.replace("_", " ")
     node = facts.Linear(value, kind, lifted.variables(call), weights=weights, biased=True)
     return lifted.at(Site(var, call, call.args[0]), node)
+
+
+def _norm(lifted: Lifted, var: relax.Var, call: Call, value: Value) -> Node | None:
+    """A layer, RMS or group norm."""
+    a, parts = call.attrs, [lifted.graph.constant(arg) for arg in call.args[1:]]
+    is_group, is_rms = call.name == "group_norm", call.name == "rms_norm"
+    # TVM's own kernels apply gamma and beta even where `scale` and `center` say not to. Such a
+    # norm has one meaning only if they are ones and zeros.
+    flags = () if is_rms else zip((a.scale, a.center), parts, (1, 0), strict=True)
+    if any(not used and (part is None or (part != n).any()) for used, part, n in flags):
+        return _instance_norm(lifted, var, call, value) if is_group else None
+    kind = "RMS norm" if is_rms else call.name.replace("_", " ")
+    axes = [int(a.channel_axis)] if is_group else ints(a.axes)
+    node = norm(value, kind, lifted.variables(call), parts, axes)
+    return node and lifted.at(Site(var, call, call.args[0]), node)
 
 
 def _arithmetic(lifted: Lifted, var: relax.Var, call: Call, value: Value) -> Node | None:
@@ -222,6 +238,23 @@ def _concat(lifted: Lifted, var: relax.Var, call: Call, value: Value) -> Node | 
     return facts.Concat(value, "concat", inputs, axis=int(axis) % len(value.shape))
 
 
+def _slice(lifted: Lifted, var: relax.Var, call: Call, value: Value) -> Node | None:
+    strides = lifted.graph.values.get(call.args[4], call.args[4]) if call.args[4:] else None
+    if strides is not None and not isinstance(strides, relax.Tuple):
+        return None
+    steps = [] if strides is None else list(strides.fields)
+    if not all(isinstance(step, tvm.tirx.IntImm) for step in steps):
+        return None
+    return facts.sliced(value, lifted.node(call.args[0]), ints(steps))
+
+
+def _take(lifted: Lifted, var: relax.Var, call: Call, value: Value) -> Node | None:
+    a, indices = call.attrs, lifted.graph.constant(call.args[1])
+    if indices is None or a.axis is None or a.mode == "nan":
+        return None
+    return lifted.facts.gather(value, lifted.node(call.args[0]), int(a.axis), indices)
+
+
 def _transpose(lifted: Lifted, var: relax.Var, call: Call, value: Value) -> Node | None:
     axes = call.attrs.axes
     return facts.transpose(value, lifted.node(call.args[0]), axes and ints(axes))
@@ -235,10 +268,10 @@ _READERS: dict[str, Callable[[Lifted, relax.Var, Call, Value], Node | None]] = {
         RESHAPES,
         lambda lifted, _, call, v: facts.Reshape(v, "reshape", (lifted.node(call.args[0]),)),
     ),
+    **dict.fromkeys(("group_norm", "layer_norm", "rms_norm"), _norm),
     "batch_norm": _batch_norm,
     "concat": _concat,
-    "group_norm": _norm,
-    "instance_norm": _norm,
+    "instance_norm": _instance_norm,
     "matmul": _dense,
     "max": _reduction,
     "mean": _reduction,
@@ -247,5 +280,7 @@ _READERS: dict[str, Callable[[Lifted, relax.Var, Call, Value], Node | None]] = {
     "resize2d": _resize,
     "resize3d": _resize,
     "shape_of": lambda lifted, _, call, value: Node(value, "shape"),
+    "strided_slice": _slice,
+    "take": _take,
 }
 """Each returns None for a call that it does not understand."""

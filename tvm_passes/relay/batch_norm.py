@@ -87,6 +87,8 @@ def _with_the_rest(
         root, written = fold.folds.get(call := calls[node], (call, None))
         if weights is not written:
             edit(root, fold_results.layer, call, weights)
+    for node in decided.bare:
+        edit(calls[node], fold_results.bare_norm, calls[node])
     for node, statistics in decided.statistics.items():
         edit(calls[node], fold_results.batch_norm, calls[node], statistics)
     for call in (calls[node] for node in decided.removed if calls[node] in now):

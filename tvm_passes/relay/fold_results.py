@@ -2,25 +2,37 @@
 
 from __future__ import annotations
 
+import numpy as np
 from tvm import relay
 
 from ..fold.affine import Affine, along
 from ..fold.statistics import Statistics
 from ..fold.weights import Weights
-from .graph import Current, Expr, Graph, dtype, operator, to_relay
+from .graph import Current, Expr, Graph, dtype, ints, operator, to_relay
 
 
 def _named_as(original: relay.Call, call: relay.Call) -> relay.Call:
     return relay.Call(call.op, call.args, call.attrs, None, original.span)
 
 
+def _norm(call: relay.Call, x: Expr, gamma: Expr, beta: Expr, applies_them: bool) -> Expr:
+    a, norm = call.attrs, getattr(relay.nn, operator(call))
+    groups = [a.num_groups] if operator(call) == "group_norm" else []
+    flags = {"center": applies_them, "scale": applies_them}
+    return _named_as(call, norm(x, gamma, beta, *groups, a.axis, a.epsilon, **flags))
+
+
+def bare_norm(call: relay.Call, current: Current) -> Expr:
+    """The norm with no scale and no shift."""
+    x, gamma, _ = call.args
+    ones = np.ones(ints(gamma.checked_type.shape), dtype(gamma))
+    return _norm(call, current(x), to_relay(ones), to_relay(np.zeros_like(ones)), False)
+
+
 def layer(call: relay.Call, weights: Weights, current: Current) -> Expr:
     a, x, kernel = call.attrs, current(call.args[0]), to_relay(weights.kernel)
     if weights.is_norm:
-        groups = [a.num_groups] if operator(call) == "group_norm" else []
-        norm = getattr(relay.nn, operator(call))
-        beta = to_relay(weights.bias_vector)
-        return _named_as(call, norm(x, kernel, beta, *groups, a.axis, a.epsilon))
+        return _norm(call, x, kernel, to_relay(weights.bias_vector), True)
     y = relay.Call(call.op, [x, kernel], a, None, call.span)
     if weights.bias is None:
         return y

@@ -6,12 +6,14 @@ import math
 from collections.abc import Callable
 from dataclasses import replace
 
+import numpy as np
 from tvm import relay
 
 from .._tvm.v0_19 import type_if_inferred
 from ..fold import graph as facts
 from ..fold.affine import along
 from ..fold.graph import Node, Value
+from ..fold.norms import norm
 from ..fold.statistics import Statistics
 from ..fold.weights import Weights, layout_axes, layout_with, norm_weights, spatial_axes
 from .graph import Expr, Graph, dtype, ints, operator, sizes
@@ -124,12 +126,21 @@ def _dense(lifted: Lifted, call: relay.Call, value: Value) -> Node | None:
     return facts.Linear(value, "dense layer", lifted.variables(call), weights=weights)
 
 
-def _norm(lifted: Lifted, call: relay.Call, value: Value) -> Node:
+def _instance_norm(lifted: Lifted, call: relay.Call, value: Value) -> Node:
     a, (_, gamma, beta) = call.attrs, call.args
     parts = lifted.graph.constant(gamma), lifted.graph.constant(beta)
     weights = norm_weights(*parts, int(a.axis), len(value.shape or ()), a.scale, a.center)
+    inputs = lifted.variables(call)
+    return facts.Linear(value, "instance norm", inputs, weights=weights, biased=True)
+
+
+def _norm(lifted: Lifted, call: relay.Call, value: Value) -> Node | None:
+    """A layer or group norm."""
+    a, (_, gamma, beta) = call.attrs, map(lifted.graph.constant, call.args)
+    gamma = gamma if a.scale or gamma is None else np.ones_like(gamma)
+    beta = beta if a.center or beta is None else np.zeros_like(beta)
     kind = operator(call).replace("_", " ")
-    return facts.Linear(value, kind, lifted.variables(call), weights=weights, biased=True)
+    return norm(value, kind, lifted.variables(call), (gamma, beta), [int(a.axis)])
 
 
 def _arithmetic(lifted: Lifted, call: relay.Call, value: Value) -> Node | None:
@@ -184,6 +195,17 @@ def _concat(lifted: Lifted, call: relay.Call, value: Value) -> Node | None:
     return facts.Concat(value, "concat", tuple(map(lifted.node, parts.fields)), axis=axis)
 
 
+def _slice(lifted: Lifted, call: relay.Call, value: Value) -> Node | None:
+    return facts.sliced(value, lifted.node(call.args[0]), ints(call.attrs.strides or ()))
+
+
+def _take(lifted: Lifted, call: relay.Call, value: Value) -> Node | None:
+    a, indices = call.attrs, lifted.graph.constant(call.args[1])
+    if indices is None or a.axis is None or int(a.batch_dims):
+        return None
+    return lifted.facts.gather(value, lifted.node(call.args[0]), int(a.axis), indices)
+
+
 def _reshape(lifted: Lifted, call: relay.Call, value: Value) -> Node:
     return facts.Reshape(value, "reshape", (lifted.node(call.args[0]),))
 
@@ -200,12 +222,15 @@ _READERS: dict[str, Callable[[Lifted, relay.Call, Value], Node | None]] = {
     **dict.fromkeys(_RESHAPES, _reshape),
     **dict.fromkeys(_RESIZES, _resize),
     **dict.fromkeys(DENSES, _dense),
-    **dict.fromkeys(("group_norm", "instance_norm"), _norm),
+    **dict.fromkeys(("group_norm", "layer_norm"), _norm),
     **dict.fromkeys(("max", "mean"), _reduction),
     **dict.fromkeys(("mirror_pad", "pad"), _pad),
     "batch_norm": lambda lifted, call, _: batch_norm(lifted.graph, call, lifted.variables(call)),
     "concatenate": _concat,
+    "instance_norm": _instance_norm,
     "shape_of": lambda lifted, call, value: Node(value, "shape"),
+    "strided_slice": _slice,
+    "take": _take,
     "transpose": _transpose,
 }
 """Each returns None for a call that it does not understand."""

@@ -22,7 +22,10 @@ from ..errors import Error, reported_as, root_cause
 from . import arithmetic, indexing, integers, layers, ordering, reductions  # noqa: F401
 from .rules import CUMPROD_OPSET, OPSET, aten, decompositions
 
-_LAYERS = ("BatchNormalization", "Conv", "ConvTranspose", "Gemm", "InstanceNormalization", "MatMul")
+_LAYERS = (
+    *("BatchNormalization", "Conv", "ConvTranspose", "Gemm", "GroupNormalization"),
+    *("InstanceNormalization", "LayerNormalization", "MatMul", "RMSNormalization"),
+)
 """The operators that a report can name."""
 
 

@@ -12,11 +12,9 @@ from ....fold.affine import along
 from ....relax.constants import to_relax
 from ....relax.values import cast, dtype
 from ...node import Node, Value, is_same
-from ...spec import epsilon_of, is_training
+from ...spec import GROUP_NORM_BY_CHANNEL, epsilon_of, is_training
 
 op = relax.op
-_GROUP_NORM_BY_CHANNEL = 21
-"""Before this opset, the scale and the bias have a value for each group."""
 
 
 def _channel_vectors(node: Node, names: tuple[str, ...], least_rank: int) -> list[relax.Expr]:
@@ -78,12 +76,27 @@ def _trailing_axes(node: Node) -> list[int]:
     return [*range(node.axis(node.attribute("axis", -1)), node.rank(0))]
 
 
+def _is_all(node: Node, i: int, value: int) -> bool:
+    """A scale that has been folded into the next layer is all ones, and such a bias all zeros."""
+    return isinstance(given := node.values[i], np.ndarray) and bool((given == value).all())
+
+
+def _has_effect(node: Node, i: int, neutral: int) -> bool:
+    """Whether a layer norm needs input `i`. One of the wrong shape is kept, to be refused."""
+    if not node.has(i):
+        return False
+    sizes = zip(node.dims(i)[::-1], node.dims(0)[::-1], strict=False)
+    fits = node.rank(i) <= node.rank(0) and all(is_same(n, 1) or is_same(n, m) for n, m in sizes)
+    return not (fits and _is_all(node, i, neutral))
+
+
 def layer_norm(node: Node) -> list[Value]:
     axes = _trailing_axes(node)
     centred, mean, variance = _moments(node, node.widened(), axes)
     inverse = node.let(op.rsqrt(variance + node.number(epsilon_of(node.source))))
-    y = centred * inverse * node.widened(1)
-    y = y + node.widened(2) if node.has(2) else y
+    y = centred * inverse
+    y = y * node.widened(1) if _has_effect(node, 1, 1) else y
+    y = y + node.widened(2) if _has_effect(node, 2, 0) else y
     stashed = node.dtype_attribute("stash_type", "float32")
     return [node.narrowed(y), *(cast(value, node.wide, stashed) for value in (mean, inverse))]
 
@@ -92,16 +105,16 @@ def rms_norm(node: Node) -> relax.Expr:
     axes, x = _trailing_axes(node), node.widened()
     square = op.mean(x * x, axes, keepdims=True)
     y = x * op.rsqrt(square + node.number(epsilon_of(node.source)))
-    return node.narrowed(y * node.widened(1), node.dtype(1))
+    return node.narrowed(y * node.widened(1) if _has_effect(node, 1, 1) else y, node.dtype(1))
 
 
 def group_norm(node: Node) -> relax.Expr:
     groups, rank = node.attribute("num_groups", 0), node.rank(0)
-    if rank > 1 and node.rank(1) == 1 and node.opset >= _GROUP_NORM_BY_CHANNEL:
+    if rank > 1 and node.rank(1) == 1 and node.opset >= GROUP_NORM_BY_CHANNEL:
         node.settle({1: node.dims(1)[0]})
     if rank < 2 or not isinstance(channels := node.dims(0)[1], int):
         raise node.error("needs an input of rank 2 or more, with a fixed number of channels")
-    count = channels if node.opset >= _GROUP_NORM_BY_CHANNEL else groups
+    count = channels if node.opset >= GROUP_NORM_BY_CHANNEL else groups
     if groups < 1 or channels % groups or {node.shape(1), node.shape(2)} != {(count,)}:
         raise node.error(f"needs groups that divide {channels}, and {count} scales and biases")
     scale, bias = (node.let(op.repeat(node.widened(i), channels // count, 0)) for i in (1, 2))
@@ -119,7 +132,8 @@ def group_norm(node: Node) -> relax.Expr:
         )
         centred, _, variance = _moments(node, grouped, [*range(2, rank + 1)])
         y = op.reshape(centred * op.rsqrt(variance + node.number(_epsilon(node))), node.dims(0))
-    return node.narrowed(y * op.reshape(scale, along(1, rank)) + op.reshape(bias, along(1, rank)))
+    y = y if _is_all(node, 1, 1) else y * op.reshape(scale, along(1, rank))
+    return node.narrowed(y if _is_all(node, 2, 0) else y + op.reshape(bias, along(1, rank)))
 
 
 def mean_variance_norm(node: Node) -> relax.Expr:
