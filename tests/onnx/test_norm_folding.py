@@ -15,6 +15,7 @@ from tests.support import TOLERANCE, assert_close, calls, inputs_for
 from tvm_passes.compare.net import Tensor
 from tvm_passes.fold.plan import Options
 from tvm_passes.onnx.program import OnnxProgram
+from tvm_passes.quantization.prepare import prepared
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -76,3 +77,10 @@ def test_a_norm_that_nothing_reads():
     g = Norms()
     g.norm(x := g.tokens())
     check_report(folded(g.model(g.relu(x)))[1], {"norm": "nothing reads"}, "kept")
+
+
+def test_quantizing_starts_from_the_norm_as_it_is():
+    model = CASES["gemm"]().model
+    start = prepared(model, "keep")
+    gamma = start.constant(start.model.graph[0].inputs[1])
+    np.testing.assert_array_equal(gamma, numpy_helper.to_array(model.graph.initializer[0]))

@@ -22,6 +22,8 @@ class Options:
     fold: bool = True
     lower: bool = True
     zero_variance: str = "keep"
+    norms: bool = True
+    """Whether layer, RMS and group norms hand on their scale and shift."""
 
     def __post_init__(self) -> None:
         if self.zero_variance not in ("keep", "repair"):
@@ -116,6 +118,7 @@ class Planner:
         options = self._options
         if options.fold:
             self._fold_the_rest()
+        if options.fold and options.norms:
             self._fold_norms()
         moved_to: dict[Node, list[Node]] = {}
         for moved in reversed(self._folded):

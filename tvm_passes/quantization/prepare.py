@@ -70,7 +70,8 @@ class Prepared:
 
 
 def prepared(source: Source, zero_variance: str) -> Prepared:
-    options, model = Options(lower=False, zero_variance=zero_variance), read(source)
+    # Equalising scales a norm's result again, so folding its gamma first would save nothing.
+    options, model = Options(lower=False, zero_variance=zero_variance, norms=False), read(source)
     for node in ir.traversal.RecursiveGraphIterator(model.graph):
         if node.op_type in _OF_QUANTIZED_MODELS:
             raise Error(f"the model is already quantized: it has {described(node)}")
