@@ -94,7 +94,7 @@ def _mean_square(node: Any) -> Rows | None:
 def _variance(node: Any) -> Rows | None:
     if squares := _mean_square(node):
         return rows if (rows := _centred(squares.x)) and rows.axes == squares.axes else None
-    # The mean of the squares less the square of the mean, which a model may keep from going below 0.
+    # The mean square less the square of the mean. A model may keep it from going below 0.
     clamped = operands(node, "relu") or operands(node, "at_least")
     difference = clamped[0] if clamped and clamped[1:] in ((), (0,)) else node
     if terms := operands(difference, "subtract"):

@@ -28,7 +28,7 @@ from .formulas import steps_of
 from .graph import Anchor, Node
 from .groups import Fusion
 from .steps import Argument, Tensor
-from .storage import LEAST_LANES, Seen, Storage, packed_constant
+from .storage import LEAST_LANES, Seen, Storage, composed, packed_constant, written
 
 _LEAST_TOKENS = 4
 """For each image. With fewer, a dense layer has its own kernel, whatever the batch."""
@@ -51,15 +51,6 @@ class Reading:
 
 def _shape(x: Operand) -> tuple[int, ...]:
     return x.array.shape if isinstance(x, Node) else x.shape
-
-
-def _then(first: View, *others: View) -> View:
-    """Of views that are known to compose: the planner has tried, or they only merge axes."""
-    for other in others:
-        both = first.then(other)
-        assert both
-        first = both
-    return first
 
 
 def _formula(
@@ -146,7 +137,7 @@ class Reader:
         return read
 
     def _channels(self, x: Node, frame: View, taps: int) -> tuple[Formula, list[Argument]]:
-        """A convolution's input. It reads many plain channels so slowly that a blocked copy pays."""
+        """A convolution's input. Many plain channels are so slow to read that a copy pays."""
         storage, shape = self.storage, frame.shape
         is_own = not storage.is_view(x) and shape == x.array.shape and frame.is_reshape_of(shape)
         stored = storage.layout(x)
@@ -190,7 +181,7 @@ class Reader:
 
     def _source(self, x: Node, prologue: Sequence[Node], frame: View) -> tuple[Source, list]:
         def read(y: Operand) -> tuple[Argument, Array]:
-            return self._framed(y, _then(View.broadcasting(_shape(y), x.array.shape), frame))
+            return self._framed(y, composed(View.broadcasting(_shape(y), x.array.shape), frame))
 
         formula, args = _formula(x, prologue, None, read)
         return Source(formula, frame.shape), args
@@ -202,7 +193,7 @@ class Reader:
         def read(x: Operand) -> tuple[Argument, Array]:
             view = fusion.operand_views.get(x) if isinstance(x, Node) else None
             return self._framed(
-                x, _then(view or View.broadcasting(_shape(x), node.array.shape), frame)
+                x, composed(view or View.broadcasting(_shape(x), node.array.shape), frame)
             )
 
         formula, args = _formula(fusion.result, fusion.epilogue, node, read)
@@ -235,7 +226,7 @@ class Reader:
         """The kernel may read along any axis, and so takes only views."""
 
         def read(y: Operand) -> tuple[Argument, Array]:
-            view = _then(View.broadcasting(_shape(y), x.array.shape), frame)
+            view = composed(View.broadcasting(_shape(y), x.array.shape), frame)
             if isinstance(y, Node):
                 return self.storage.readable(self.storage.seen_as(y, view))
             return y, cast(Array, Array(y.shape, y.dtype.name).seen_as(view))
@@ -285,20 +276,23 @@ class Reader:
         is_across = axis not in spec.axes and lanes > 1
         if is_across:
             inner = range(max(spec.axes) + 1, rank)
-            is_last = (
+            is_plain = (
                 seen.tensor.array.is_plain and axis in inner and seen.view.is_reshape_of(shape)
             )
-            frame = frames.rows_across_lanes(shape, spec.axes, inner if is_last else [axis])
+            frame = frames.rows_across_lanes(shape, spec.axes, inner if is_plain else [axis])
         else:
-            is_last = not fusion.is_read_by_kernels and (axis == rank - 1 or lanes == 1)
+            is_plain = not fusion.is_read_by_kernels and (axis == rank - 1 or lanes == 1)
             frame = frames.rows_along_lanes(shape, spec.axes, axis)
-        lanes = Seen(seen.tensor, _then(seen.view, frame)).lanes(1, most)
+        lanes = Seen(seen.tensor, composed(seen.view, frame)).lanes(1, most)
         lanes = min(lanes if lanes >= LEAST_LANES else most, power_of_two(2 * frame.shape[1] - 1))
         source, before = self._source(x, fusion.prologue, frame)
         epilogue, after = self._epilogue(fusion, frame)
         axes = (3,) if is_across else (1,)
-        spec = RowNorm(source, spec.name, axes, spec.epsilon, epilogue, lanes, is_last)
-        return Reading(spec, before, after, frame=frame)
+        layout = Array(frame.shape, epilogue.dtype, lanes)
+        if is_plain:
+            layout = written(Array(shape, epilogue.dtype), frame, lanes)
+        spec = RowNorm(source, spec.name, axes, spec.epsilon, epilogue, layout)
+        return Reading(spec, before, after, frame=None if is_plain else frame)
 
     def _elementwise(self, fusion: Fusion) -> Reading | None:
         """In the frame of the views that it reads. None if there are none that it should."""
@@ -312,8 +306,11 @@ class Reader:
             return None
         frame = View.of(shape) if axis == 1 < len(shape) - 1 else frames.along(shape, axis)
         source, before = self._source(x, fusion.prologue, frame)
-        is_last = axis == len(shape) - 1 and not fusion.is_read_by_kernels
-        return Reading(Copy(source, lanes, is_last), before, frame=frame)
+        if axis < len(shape) - 1 or fusion.is_read_by_kernels:
+            return Reading(Copy(source, lanes), before, frame=frame)
+        return Reading(
+            Copy(source, lanes, placement=written(x.array, frame, lanes).placement), before
+        )
 
 
 def _distinct(seen: Seen) -> int:

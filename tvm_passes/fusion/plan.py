@@ -122,10 +122,11 @@ class _Planner:
         shape = (last.anchor[0] if last.anchor else last.result).array.shape
         back = reading.frame and reading.frame.inverse(shape)
         views = [*filter(None, [back]), *last.views]
-        if views in ([], [View.of(kernel.output.shape)]):
-            result = Tensor(last.result, kernel.output)
+        output = kernel.output.placement.base if kernel.output.placement else kernel.output
+        if views in ([], [View.of(output.shape)]):
+            result = Tensor(last.result, output)
             return self.add(Launch(result, spec, kernel, args, members, key))
-        result = unnamed(kernel.output, last.result)
+        result = unnamed(output, last.result)
         self.add(Launch(result, spec, kernel, args, members, key))
         self.storage.add_result(last.result, result, *views)
 

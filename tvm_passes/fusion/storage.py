@@ -12,6 +12,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from ..kernels.specs import Array, Copy, Source, View
+from ..kernels.specs.array import Placement
 from ..kernels.specs.view import Digit, row_major_strides
 from . import frames
 from .graph import Node
@@ -43,6 +44,20 @@ class Seen:
     def is_laid_out_as(self, wanted: Array) -> bool:
         array = self.array
         return bool(array and array.placement and array.placement.is_laid_out_as(wanted))
+
+
+def composed(first: View, *others: View) -> View:
+    """Of views that are known to compose: the planner has tried, or they only merge axes."""
+    for other in others:
+        both = first.then(other)
+        assert both
+        first = both
+    return first
+
+
+def written(plain: Array, frame: View, lanes: int) -> Array:
+    """A plain array, as a kernel writes it that has that frame."""
+    return Array(frame.shape, plain.dtype, lanes, placement=Placement(plain, frame))
 
 
 def unnamed(array: Array, about: Node) -> Tensor:
@@ -181,31 +196,26 @@ class Storage:
 
     def _copied(self, seen: Seen, wanted: Tensor) -> Tensor:
         array, shape = wanted.array, wanted.array.shape
-        if array.is_plain and not seen.is_laid_out_as(array):
-            is_reshape = seen.view.is_reshape_of(seen.tensor.array.shape)
-            if not is_reshape and (lanes := self._last_lanes(seen)) >= LEAST_LANES:
-                # Channels-last, with the last axis for the channels, is the plain layout.
-                rows = seen.view.then(frames.along(shape, len(shape) - 1))
-                assert rows
-                last = unnamed(Array(rows.shape, array.dtype, lanes, last=True), wanted.node)
-                self.steps.append(
-                    Reshape(wanted, self._launch(Seen(seen.tensor, rows), last, lanes))
-                )
-                return wanted
-        if seen.is_laid_out_as(array):
-            self.steps.append(Reshape(wanted, seen.tensor))
-            return wanted
-        lanes = 1 if array.is_plain else seen.lanes(1, array.block)
-        if lanes < array.block or array.is_plain:
+        is_reshape = seen.view.is_reshape_of(seen.tensor.array.shape)
+        lanes = self._last_lanes(seen) if array.is_plain else seen.lanes(1, array.block)
+        is_in_vectors = lanes >= (LEAST_LANES if array.is_plain else array.block)
+        if not seen.is_laid_out_as(array) and (
+            not is_in_vectors or (array.is_plain and is_reshape)
+        ):
             seen, lanes = Seen(self._in_plain_layout(seen.tensor), seen.view), 1
         if seen.is_laid_out_as(array):
             self.steps.append(Reshape(wanted, seen.tensor))
             return wanted
-        return self._launch(seen, wanted, lanes)
-
-    def _launch(self, seen: Seen, wanted: Tensor, lanes: int) -> Tensor:
-        tensor, array = self.readable(seen)
-        spec = Copy(Source.of(replace(array, block=lanes)), wanted.array.block, wanted.array.last)
+        if array.is_plain and lanes > 1:
+            frame = frames.along(shape, len(shape) - 1)
+            seen, array = (
+                Seen(seen.tensor, composed(seen.view, frame)),
+                written(array, frame, lanes),
+            )
+        tensor, source = self.readable(seen)
+        spec = Copy(
+            Source.of(replace(source, block=lanes)), array.block, array.last, array.placement
+        )
         self.steps.append(Launch(wanted, spec, self.backend.kernel(spec), [tensor], [wanted.node]))
         return wanted
 

@@ -60,13 +60,13 @@ def to_bytes(spec: Copy, machine: Machine) -> Kernel | None:
 
 
 def to_channels_last(spec: Copy, machine: Machine) -> Kernel | None:
-    """Pixel by pixel: whole vectors of channels, and then those that are left."""
-    if not spec.last:
+    """Or to a view. Pixel by pixel: whole vectors of channels, and then those that are left."""
+    if not spec.last and not spec.placement:
         return None
     code, source, output = CpuBuilder(machine), spec.source, spec.output
     operands = code.arguments(source.formula.operands, "x")
     result = code.argument(output, "output")
-    (images, channels, *spatial), lanes = output.shape, source.block
+    (images, channels, *spatial), lanes = output.shape, (spec if spec.placement else source).block
     with code.grid((images, *spatial), output.size // lanes) as (image, *pixel):
         whole, rest = divmod(channels, lanes)
         for first, blocks, count in (0, whole, lanes), (whole, 1, rest):

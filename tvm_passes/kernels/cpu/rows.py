@@ -10,6 +10,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import chain
 
 from ..._tvm import Expr, index, tir
 from ...sizes import ceil_div, itemsize, power_of_two
@@ -45,8 +46,9 @@ class _Group:
     chains: int
 
     def __init__(self, code: CpuBuilder, spec: RowNorm, corner: Sequence[Expr]) -> None:
-        self.code, self.spec, self.corner, self.lanes = code, spec, corner, spec.block
-        self.dtype = widened(spec.source.dtype)
+        self.code, self.spec, self.corner, self.lanes = code, spec, corner, spec.output.block
+        self.dtype, self.is_exact = widened(spec.source.dtype), bool(spec.output.placement)
+        """Whether lanes past the last channel must not be written, being another row's."""
 
     def reduced(self, kind: str, count: int, terms: Terms) -> list[Vector]:
         """For each of `count` terms, its sum or its maximum over each row."""
@@ -70,16 +72,16 @@ class _Group:
 
         def add(sums: list[list[Vector]], first: Expr, extent: Expr) -> None:
             with code.loop(extent) as i:
-                for chain, vectors in enumerate(sums):
+                for row, vectors in enumerate(sums):
                     with code.lanes(self.lanes) as v:
-                        for total, term in zip(vectors, terms(chain, first + i, v), strict=True):
+                        for total, term in zip(vectors, terms(row, first + i, v), strict=True):
                             code.set(total, v, combine(total[v], term))
 
         totals = cleared(self.dtype if chunk == steps else "float64")
         if chunk < steps:
             with code.loop(ceil_div(steps, chunk)) as part:
                 add(sums := cleared(self.dtype), part * chunk, code.share(steps, chunk, part))
-                for total, more in zip(sum(totals, []), sum(sums, []), strict=True):
+                for total, more in zip(chain(*totals), chain(*sums), strict=True):
                     code.update(total, lambda a, b: a + b.astype("float64"), more)
             return [[code.map(lambda x: x.astype(self.dtype), x) for x in each] for each in totals]
         if steps:
@@ -109,7 +111,7 @@ class _AlongLanes(_Group):
     @staticmethod
     def rows(spec: RowNorm) -> int:
         fitting = _GROUP_BYTES // (spec.shape[1] * itemsize(widened(spec.source.dtype)))
-        return power_of_two(min(spec.block, spec.shape[2], max(fitting, _CHAINS)))
+        return power_of_two(min(spec.output.block, spec.shape[2], max(fitting, _CHAINS)))
 
     def point(self, row: Expr, step: Expr, lane: Expr, is_whole: bool = False) -> Point:
         image, first = self.corner
@@ -126,22 +128,21 @@ class _AlongLanes(_Group):
             sums = self._summed(
                 kind, count, self.whole, lambda c, *at: self._call(terms, first + c, *at)
             )
-            for chain, vectors in enumerate(sums):
+            for row, vectors in enumerate(sums):
                 with code.lanes(lanes) as v:
                     values = [vector[v] for vector in vectors]
                     if self.rest:
-                        last = self._call(terms, first + chain, index(self.whole), v)
+                        last = self._call(terms, first + row, index(self.whole), v)
                         last = [tir.Select(v < self.rest, x, fn.like(identity, x)) for x in last]
                         values = [*map(combine, values, map(code.hold, last))]
                     for part, value in zip(parts, values, strict=True):
-                        code.store(part, (first + chain, v), value)
+                        code.store(part, (first + row, v), value)
         rows = [[Vector(p.buffer, lanes, i * lanes) for i in range(self.size)] for p in parts]
         return [code.across_lanes(each, combine, self.dtype) for each in rows]
 
     def write(self, output: Output, value: Terms) -> None:
         code = self.code
-        # Channels-last, the lanes past a row's end are the next row's.
-        whole = self.whole if self.spec.last else self.steps
+        whole = self.whole if self.is_exact else self.steps
         with code.loop(self.size) as row:
             for first, steps, lanes in (
                 (0, whole, self.lanes),
@@ -150,7 +151,7 @@ class _AlongLanes(_Group):
                 if steps:
                     with code.loop(steps) as i, code.lanes(lanes) as v:
                         (result,) = self._call(value, row, first + i, v)
-                        output.write(self.point(row, first + i, v, self.spec.last), result)
+                        output.write(self.point(row, first + i, v, self.is_exact), result)
 
 
 class _AcrossLanes(_Group):
@@ -175,9 +176,9 @@ class _AcrossLanes(_Group):
 
         def rows(lanes: int) -> None:
             with code.loop(self.steps) as step, code.lanes(lanes) as v:
-                output.write(self.point(step, v, self.spec.last), *self._call(value, step, v))
+                output.write(self.point(step, v, self.is_exact), *self._call(value, step, v))
 
-        if not (rest and self.spec.last):
+        if not (rest and self.is_exact):
             return rows(self.lanes)
         with code.when(self.corner[1] < whole):
             rows(self.lanes)
@@ -256,7 +257,7 @@ def kernel(spec: RowNorm, machine: Machine) -> Kernel:
 
 @contextmanager
 def _groups(code: CpuBuilder, spec: RowNorm) -> Iterator[_Group]:
-    (images, _, pixels, *_), work = spec.shape, 4 * math.prod(spec.shape) // spec.block
+    (images, _, pixels, *_), work = spec.shape, 4 * math.prod(spec.shape) // spec.output.block
     if spec.axes == (1,):
         size = _AlongLanes.rows(spec)
         with code.grid((images, ceil_div(pixels, size)), work) as (image, i):

@@ -31,7 +31,7 @@ class Array:
     With `block` above 1, `[N, C, *spatial]` is stored as `[N, ceil(C / block), *spatial, block]`.
     The lanes past the last channel hold no meaning, and no kernel lets them reach a real channel.
     With `last` it is channels-last, `[N, *spatial, C]`, and `block` channels are read at a time.
-    With `placement` it is a view of another array, which kernels only read.
+    With `placement` it is a view of another array, and `block` channels are taken at a time.
     """
 
     shape: Shape
@@ -47,7 +47,7 @@ class Array:
         """None if `view` does not keep the images, the channels and the pixels of this apart."""
         if self.is_plain:
             return Array(view.shape, self.dtype, placement=Placement(self, view))
-        sizes = _, channels, pixels = (*self.shape[:2], math.prod(self.shape[2:]))
+        sizes, channels = (*self.shape[:2], math.prod(self.shape[2:])), self.shape[1]
         image = self.size // self.shape[0]
         offsets = view.through(sizes, (image, 1, channels) if self.last else (image, 0, self.block))
         channel = None if self.last else view.through(sizes, (0, 1, 0))

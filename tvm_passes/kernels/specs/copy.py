@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from .array import Array
+from .array import Array, Placement
 from .source import Source
 
 
@@ -13,10 +13,12 @@ class Copy:
     source: Source
     block: int
     last: bool = False
+    placement: Placement | None = None
+    """If it writes a view, in vectors of `block` channels."""
 
     @property
     def output(self) -> Array:
-        return Array(self.source.shape, self.source.dtype, self.block, self.last)
+        return Array(self.source.shape, self.source.dtype, self.block, self.last, self.placement)
 
     @property
     def name(self) -> str:

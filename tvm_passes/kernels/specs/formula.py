@@ -22,7 +22,7 @@ class Step:
     """One value of a formula.
 
     `op` is a key of `tir.formulas.OPERATORS`, "cast", "where", or a leaf: "operand" reads the
-    operand numbered `value`, "constant" is `value`, and "result" is what the kernel itself computed.
+    operand numbered `value`, "constant" is `value`, and "result" is the kernel's own.
     One of the `ROUNDINGS` rounds a float32, clips it to two constants, and adds `value`.
     "lookup" reads the operand numbered `value`, a table, at an index.
     """

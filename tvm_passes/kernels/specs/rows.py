@@ -21,9 +21,8 @@ class RowNorm:
     axes: tuple[int, ...]
     epsilon: float
     epilogue: Formula
-    block: int = 1
-    last: bool = False
-    """With `block`, the output's layout."""
+    layout: Array | None = None
+    """Of the output, once that is planned: blocked, or a view with vectors of `block` lanes."""
 
     @property
     def shape(self) -> Shape:
@@ -31,4 +30,5 @@ class RowNorm:
 
     @property
     def output(self) -> Array:
-        return Array(self.shape, self.epilogue.dtype, self.block, self.last)
+        assert self.layout
+        return self.layout

@@ -92,9 +92,10 @@ class Output:
     """A kernel's output and its epilogue. Making one declares the arguments for both."""
 
     def __init__(self, code: Builder, epilogue: Formula, like: Array, shape: Shape = ()) -> None:
-        """The output has the layout of `like`, and its shape unless another is given."""
+        """The output has the layout of `like`, and its shape unless another is given.
+        A view is written as it is."""
         self.code, self.epilogue = code, epilogue
-        self.array = like.like(shape or like.shape, epilogue.dtype)
+        self.array = like if like.placement else like.like(shape or like.shape, epilogue.dtype)
         self.operands = code.arguments(epilogue.operands, "y")
         self.memory = code.argument(self.array, "output")
 

@@ -14,7 +14,7 @@ _VIEWS = (*RESHAPES, "broadcast_to", "permute_dims", "strided_slice", "take")
 
 
 def sliced_ranges(call: Call) -> dict[int, range] | None:
-    """By axis, the elements that a `strided_slice` keeps. None unless they are known, and in order."""
+    """By axis, the elements that a `strided_slice` keeps, if they are known and in order."""
     lists, sizes = [getattr(each, "fields", [None]) for each in call.args[1:]], shape(call.args[0])
     if not all(isinstance(n, tvm.tirx.IntImm) for each in lists for n in each):
         return None
