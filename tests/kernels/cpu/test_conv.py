@@ -154,6 +154,20 @@ def test_depthwise_has_its_own_kernel(machine):
     assert layers(check(net.model(y), machine=machine)) == ["depthwise"]
 
 
+@pytest.mark.parametrize(
+    ("width", "taps", "stride", "dilation"),
+    [
+        pytest.param(5, 13, 1, 1, id="window-wider-than-the-plane"),
+        pytest.param(59, 29, 1, 1, id="taps-in-a-loop-and-some-left-over"),
+        pytest.param(43, 9, 2, 3, id="strided-and-dilated"),
+    ],
+)
+def test_a_large_depthwise_window(width, taps, stride, dilation, machine):
+    net = Net()
+    y = net.conv(net.input(1, 19, 3, width), 19, taps, stride, group=19, dilation=dilation)
+    assert layers(check(net.model(y), machine=machine)) == ["depthwise"]
+
+
 def test_lanes_past_the_last_channel_never_reach_a_result(machine):
     """The spare lanes of the first layer hold 1 / 0."""
     net = Net()

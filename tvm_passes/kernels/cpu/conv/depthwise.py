@@ -1,15 +1,19 @@
 """Convolutions in which each lane has input channels of its own. Any grouping is right.
 
-A run of one output row is held in registers. The input is read where it lies: taps in the padding
-are left out, which for the runs at the ends of a row is settled at compile time.
+A run of one output row is held in registers, and so are the weights of some neighbouring taps. Each
+input is then loaded once, for all the outputs that it reaches through those taps. The input is read
+where it lies: taps in the padding are left out, which for the runs at the ends of a row is settled
+at compile time.
 """
 
 from __future__ import annotations
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import product
 
 from ...._tvm import Expr, index, tir
 from ....sizes import ceil_div
@@ -23,7 +27,7 @@ from ...tir.indexing import Lane, Point, clamped, tile_start
 from .. import quantized
 from ..builder import CpuBuilder
 from ..machine import Machine
-from ..microkernel import Sums, Tile
+from ..microkernel import Sums, Tile, hidden
 from ..narrowing import narrows, store_run
 from ..panels import Panel, panel
 from ..tasks import keeps_cores_busy
@@ -31,13 +35,22 @@ from .cache_tiles import cache_tiles, corner_of, grid_of, shared_cycles
 from .direct_plan import Plan
 from .regions import Region, staged
 
-_RUN = 8
-"""Outputs to a register tile: enough independent sums to keep both vector units busy."""
-_UNROLLED_TAPS = 7
-"""The taps of a longer row are a loop."""
+_LONGEST_RUN = 15
+"""Outputs to a register tile. The sums of more would not fit TVM's limit for the stack."""
+_LONGEST_GROUPED_RUN = 8
+"""If an output reads several channels, each of which has its own copy of the code."""
+_UNROLLED_PRODUCTS = 200
+"""If a run has more for one row of the window, its taps are a loop."""
+_HELD_TAPS = 7
+"""Of 16 registers, this leaves one for an input and eight for sums, which keep two units busy."""
 _CROSS_CORE_CYCLES = 4
 """To get a vector from another core's cache, as a kernel must if it splits its work by channels
 when the kernel before split by rows."""
+
+
+def _equal_part(extent: int, most: int) -> int:
+    """The size of the fewest equal parts of at most `most` that cover `extent`."""
+    return ceil_div(extent, ceil_div(extent, most))
 
 
 class Depthwise:
@@ -51,10 +64,21 @@ class Depthwise:
         self.conv, self.window, self.spatial = conv, conv.window, conv.window.output
         self.lanes = conv.source.block if conv.source.block > 1 else instruction.lanes
         self.output = Array(conv.shape, conv.epilogue.dtype, self.lanes)
-        self.run = ceil_div(self.spatial[-1], ceil_div(self.spatial[-1], _RUN))
+        self.held = _equal_part(taps := self.window.kernel[-1], _HELD_TAPS)
+        """Taps whose weights are in registers at a time."""
+        free = machine.registers - min(taps, _HELD_TAPS) - (1 if machine.fused else 2)
+        longest = _LONGEST_RUN if conv.depth == 1 else _LONGEST_GROUPED_RUN
+        self.run = _equal_part(self.spatial[-1], min(free, longest))
         self.tile = Tile(self.run, 1, self.lanes, instruction)
         self.stays_in_block = conv.channels == conv.source.shape[1] and self.lanes % conv.depth == 0
         """Whether a block of outputs reads only the same block of the input."""
+
+    def readers(self, taps: int) -> dict[int, list[tuple[int, int]]]:
+        """For each input of a run, counted from its first, each output and tap that reads it."""
+        found = defaultdict(list)
+        for i, tap in product(range(self.run), range(taps)):
+            found[i * self.window.strides[-1] + tap * self.window.dilations[-1]].append((i, tap))
+        return dict(sorted(found.items()))
 
     @property
     def packing(self) -> Packing:
@@ -116,12 +140,13 @@ class Loops:
         self.output = Output(code, self.conv.epilogue, depthwise.output)
 
     def _read(
-        self, x: Region, image: Expr, block: Expr, element: Sequence[Expr], k: Expr
+        self, x: Region, image: Expr, block: Expr, row: Sequence[Expr], k: Expr, column: Expr
     ) -> Vector:
         """For each lane, channel `k` of its group. If that is in the same block, by a shuffle."""
         code, lanes, depth = self.code, self.depthwise.lanes, self.conv.depth
         block = block if self.depthwise.stays_in_block else k
-        own = code.vector(lanes, lambda v: x.read(Point((image, Lane(block, v, lanes), *element))))
+        at = (*row, column)
+        own = code.vector(lanes, lambda v: x.read(Point((image, Lane(block, v, lanes), *at))))
         if not self.depthwise.stays_in_block:
             return own
         places = [(own, lane // depth * depth + k) for lane in range(lanes)]
@@ -179,15 +204,17 @@ class Loops:
         lanes, (*rows, columns) = depthwise.lanes, conv.window.kernel
         starts = self.starts
         sums = Sums(code, depthwise.tile, (lambda _, __, v: starts(block, v)) if starts else None)
-        each_tap = code.unrolled if columns <= _UNROLLED_TAPS else code.loop
 
         def add(k: Expr) -> None:
-            with each_tap(columns) as tap, code.unrolled(depthwise.run) as i:
-                column = depthwise.input_at(-1, start + i, tap)
-                with code.when_all(depthwise.inside(len(rows), column) * is_border):
-                    value = self._read(x, image, block, [*elements, column], k)
-                    with code.lanes(lanes) as v:
-                        sums.add(i, 0, v, value[v], *weights(k, *taps, tap, v))
+            read = partial(self._read, x, image, block, elements, k)
+            add_taps = partial(self._add_taps, sums, read, partial(weights, k, *taps), start)
+            held, done = depthwise.held, 0
+            if depthwise.run * columns > _UNROLLED_PRODUCTS:
+                done = columns // held * held
+                with code.loop(columns // held) as part:
+                    add_taps(part * held, held, is_border)
+            for first in range(done, columns, held):
+                add_taps(first, min(held, columns - first), is_border)
 
         if not x.origin and code.is_large(x.memory):
             self._fetch(x.memory, image, block, row, start)
@@ -201,6 +228,31 @@ class Loops:
                     with code.loop(conv.depth) as k:
                         add(k)
         self._finish(sums, lambda i, v: Point((image, Lane(block, v, lanes), *row, start + i)))
+
+    def _add_taps(
+        self,
+        sums: Sums,
+        read: Callable[[Expr], Vector],
+        weights: Panel,
+        start: Expr,
+        first: Expr,
+        count: int,
+        is_border: bool,
+    ) -> None:
+        """Add `count` taps of a row of the window, from `first` on, to the run at `start`."""
+        code, depthwise, lanes = self.code, self.depthwise, self.depthwise.lanes
+        held = code.vectors(lanes, lambda v: [weights(first + t, v)[0] for t in range(count)])
+        origin = code.number(depthwise.input_at(-1, start, first))
+        # If LLVM saw that the taps before read some of these inputs, it would keep them, and spill.
+        is_later = isinstance(first, int) and first > 0
+        address = code.number(origin - first + hidden(first)) if is_later else origin
+        for offset, readers in depthwise.readers(count).items():
+            inside = depthwise.inside(len(depthwise.spatial) - 1, origin + offset)
+            with code.when_all(inside * is_border):
+                value = read(address + offset)
+                with code.lanes(lanes) as v:
+                    for i, tap in readers:
+                        sums.add(i, 0, v, value[v], held[tap][v])
 
     def _finish(self, sums: Sums, point: Callable[[Expr, Expr], Point]) -> None:
         code, epilogue, y = self.code, self.conv.epilogue, self.output.memory
