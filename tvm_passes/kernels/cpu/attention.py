@@ -119,7 +119,7 @@ class _Queries:
             def factors(step: Sequence[Expr], i: Expr, j: int, v: Expr, _: Expr) -> tuple:
                 return keys(key + i, step[0]), self.queries(j * lanes + v, step[0])
 
-            sums = accumulate(code, tile, [spec.source.shape[2]], factors)
+            sums = accumulate(code, tile, [spec.source.shape[2]], factors).set_aside(spec.scores)
             with sums.rows(spec.scores) as i:
                 for j, top in enumerate(self.tops):
                     with code.lanes(lanes) as v:

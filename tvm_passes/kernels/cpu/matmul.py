@@ -78,7 +78,7 @@ def kernel(spec: MatMul, machine: Machine) -> Kernel:
                 def factors(step: Sequence[Expr], r: Expr, j: int, v: Expr, _: Expr) -> tuple:
                     return a(row + r, step[0]), b(step[0], j * lanes + v)
 
-                sums = accumulate(code, tile, [depth], factors)
+                sums = accumulate(code, tile, [depth], factors).set_aside(spec.epilogue)
                 token = code.number(matrix // spec.heads * rows + top + row)
                 for j in range(tile.vectors):
                     is_real = [block + j < blocks] * (j >= (blocks % tile.vectors or tile.vectors))

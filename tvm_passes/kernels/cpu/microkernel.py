@@ -211,6 +211,12 @@ class Sums:
                 code.update(self.vector(row, j), lambda a, b: a + b.astype("float32"), part)
                 code.update(part, lambda _: tir.const(0, "float16"))
 
+    def set_aside(self, epilogue: Formula) -> Sums:
+        """A copy, if `rows` would loop over it. Sums that a loop indexes lie in memory, where LLVM
+        may also leave them while they are being made."""
+        is_short = epilogue.operations <= _UNROLLED_OPERATIONS
+        return self if is_short else Sums(self.code, self.tile, self)
+
     def rows(self, epilogue: Formula) -> AbstractContextManager[Expr]:
         """A loop that is unrolled, and so reads the registers, if the epilogue is short."""
         is_short = epilogue.operations <= _UNROLLED_OPERATIONS

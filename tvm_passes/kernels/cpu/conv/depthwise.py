@@ -264,6 +264,7 @@ class Loops:
             code.fetch_ahead([y], point(0, index(0)), to_write=True)
             store_run(code, epilogue, finished, y, Region(y).offset(point(0, 0)), sums.tile.rows)
             return
+        sums = sums.set_aside(epilogue)
         with sums.rows(epilogue) as i:
             code.fetch_ahead([y], point(i, index(0)), to_write=True)
             with code.lanes(sums.tile.lanes) as v:

@@ -213,7 +213,7 @@ class Loops:
             y.write(code, point, evaluate(epilogue, self.extras, point, value))
 
         blocks = direct.output.blocks
-        sums = sums.widened() if isinstance(direct, Narrow) else sums
+        sums = sums.widened() if isinstance(direct, Narrow) else sums.set_aside(epilogue)
         for j in range(tile.vectors):
             always = j < (blocks % tile.vectors or tile.vectors)
             with code.when(always or place.channels * tile.vectors + j < blocks):
