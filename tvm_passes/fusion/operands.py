@@ -308,9 +308,8 @@ class Reader:
         source, before = self._source(x, fusion.prologue, frame)
         if axis < len(shape) - 1 or fusion.is_read_by_kernels:
             return Reading(Copy(source, lanes), before, frame=frame)
-        return Reading(
-            Copy(source, lanes, placement=written(x.array, frame, lanes).placement), before
-        )
+        plain = written(Array(shape, x.array.dtype), frame, lanes)
+        return Reading(Copy(source, lanes, placement=plain.placement), before)
 
 
 def _distinct(seen: Seen) -> int:
