@@ -24,7 +24,7 @@ from .graph import is_well_typed
 _DROPS_NAMES = "ToBasicBlockNormalForm"
 """It drops the spans that name the layers, so we fold before it. It is skipped at opt_level 0."""
 _DECOMPOSES = "SimplifyInference"
-_ALTER_LAYERS = "FoldScaleAxis", "AlterOpLayout"
+_ALTER_LAYERS = "CombineParallelDense", "FoldScaleAxis", "AlterOpLayout"
 _FUSES = "FuseOps"
 
 
@@ -109,8 +109,8 @@ def _claimed(module: tvm.IRModule, name: str, choice: Choice) -> tvm.IRModule:
     if name == _DECOMPOSES:
         return claim_norms(claim_symbolic(module), backend)
     if name in _ALTER_LAYERS:
-        return hold_layers(module, choice.taken)
-    return claim_all(module, backend, choice.taken) if name == _FUSES else module
+        return hold_layers(module, choice)
+    return claim_all(module, backend, choice) if name == _FUSES else module
 
 
 class PassContext(tvm.transform.PassContext):

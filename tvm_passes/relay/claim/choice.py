@@ -16,10 +16,11 @@ from ..graph import Graph, functions, operator, sizes
 from ..lift import POOLS
 from . import layers, symbolic
 from .layouts import stored_shape
+from .rows import ROW_OPERATORS
 
 _LIBRARIES = {
-    "cblas": ("dense",),
-    "mkl": ("dense",),
+    "cblas": ("dense", "batch_matmul"),
+    "mkl": ("dense", "batch_matmul"),
     "dnnl": ("conv", "dense"),
     "nnpack": ("conv",),
 }
@@ -50,8 +51,17 @@ class Choice:
     def taken(self, graph: Graph) -> set[relay.Call]:
         return {call for call, reason in self._layers(graph) if not reason}
 
+    def has_views(self, graph: Graph) -> bool:
+        """Whether we lay out the function's tensors, and so can read views and normalise rows.
+        If it has layers and none is ours, Relay does."""
+        reasons = [reason for _, reason in self._layers(graph)]
+        if reasons or not self.convolutions:
+            return "" in reasons
+        is_cpu = self.target is not None and self.target.kind.name == "llvm"
+        return is_cpu and any(operator(x) in ROW_OPERATORS for x in graph.inputs)
+
     def _layers(self, graph: Graph) -> Iterator[tuple[relay.Call, str]]:
-        """Each convolution and dense layer, and why it is left to Relay, if it is."""
+        """Each convolution, dense layer and product, and why it is left to Relay, if it is."""
         if not self.convolutions:
             return
         workloads = tuned_workloads(self.target) if self.target else []
@@ -68,6 +78,7 @@ class Choice:
         if self.target.kind.name != "llvm":
             return "on Relay our kernels for them are for CPUs only"
         kind = "dense" if layers.is_dense(call) else "conv"
+        kind = "batch_matmul" if layers.is_batched(call) else kind
         for library in self.target.libs:
             if kind in _LIBRARIES.get(str(library), ()):
                 return f"the target hands them to the library {library}"

@@ -1,4 +1,4 @@
-"""Relay's convolutions and dense layers as anchors, or why one is left to Relay."""
+"""Relay's convolutions, dense layers and products as anchors, or why one is left to Relay."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from ...fusion.graph import Anchor, Node
 from ...kernels.backends import Backend
 from ...kernels.specs import FLOATS, Array, Window
 from ..graph import Graph, dtype, ints, operator, padding
-from .layouts import is_static, laid_out, plain, spatial_letters, stored_shape
+from .layouts import is_static, laid_out, spatial_letters, stored_shape
 from .operators import register
 
 _TYPE_RELATIONS = {
@@ -21,6 +21,7 @@ _TYPE_RELATIONS = {
     **{f"conv{n}d_transpose": f"Conv{n}DTranspose" for n in "123"},
     "dense": "Dense",
     "matmul": "Matmul",
+    "batch_matmul": "BatchMatmul",
 }
 _HELD = "tvm_passes.held."
 LAYERS = (*_TYPE_RELATIONS, *(_HELD + kind for kind in _TYPE_RELATIONS))
@@ -36,7 +37,12 @@ def kind_of(call: relay.Call) -> str:
 
 
 def is_dense(call: relay.Call) -> bool:
+    """Or a product of matrices."""
     return not kind_of(call).startswith("conv")
+
+
+def is_batched(call: relay.Call) -> bool:
+    return kind_of(call) == "batch_matmul"
 
 
 def is_transposed(call: relay.Call) -> bool:
@@ -50,6 +56,8 @@ def obstacle(call: relay.Call) -> str:
         return f"we have no kernel for {' with '.join(sorted(dtypes))}"
     if not all(map(is_static, (x, w, call))):
         return "a shape is symbolic or empty"
+    if is_batched(call):
+        return ""
     if is_dense(call):
         is_product = len(stored_shape(w)) == 2 and not getattr(a, "transpose_a", False)
         return "" if is_product else "we have no kernel for a transposed input or batched weights"
@@ -87,9 +95,7 @@ def _has_its_size(call: relay.Call) -> bool:
 
 
 def arrays(call: relay.Call, backend: Backend) -> tuple[Array, Array]:
-    """How Relay stores the input and the result of a layer that has no `obstacle`."""
-    if is_dense(call):
-        return plain(call.args[0]), plain(call)
+    """How Relay stores the input and the result of a convolution that has no `obstacle`."""
     x, y = (laid_out(each, str(call.attrs.data_layout), backend) for each in (call.args[0], call))
     assert x
     assert y
@@ -101,12 +107,16 @@ def as_input(x: Array, backend: Backend) -> Array:
     return replace(x, block=1) if x.last and x.block < backend.block(x.dtype) else x
 
 
-def anchor(graph: Graph, call: relay.Call, x: Array) -> Anchor:
-    """For a layer that has no `obstacle`."""
+def dense_weights(graph: Graph, call: relay.Call) -> Node:
+    """As `[depth, columns]`, for an `nn.dense` or an `nn.matmul` that has no `obstacle`."""
+    order = [1, 0] if getattr(call.attrs, "transpose_b", True) else [0, 1]
+    shape = stored_shape(call.args[0])[-1], stored_shape(call)[-1]
+    return _weights(graph, call.args[1], order, shape)
+
+
+def conv_anchor(graph: Graph, call: relay.Call, x: Array) -> Anchor:
+    """For a convolution that has no `obstacle`."""
     a, w = call.attrs, call.args[1]
-    if is_dense(call):
-        order = [1, 0] if getattr(a, "transpose_b", True) else [0, 1]
-        return anchors.dense(x, _weights(graph, w, order, (x.shape[-1], stored_shape(call)[-1])))
     window, groups = _window(call), int(a.groups)
     axes = ("IO" if is_transposed(call) else "OI") + spatial_letters(len(window.kernel))
     channels = stored_shape(call)[a.data_layout.index("C")]

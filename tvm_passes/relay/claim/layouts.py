@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import re
 
+import numpy as np
+
 from ...kernels.backends import Backend
 from ...kernels.specs import FLOATS, Array, Shape
 from ...sizes import power_of_two
@@ -56,6 +58,14 @@ def logical_axis(array: Array, stored_axis: int) -> int:
     """The inverse of `Array.stored_axis`, for an array that is plain or channels-last."""
     rank = len(array.shape)
     return [array.stored_axis(axis) for axis in range(rank)].index(stored_axis % rank)
+
+
+def logical_values(values: np.ndarray, array: Array) -> np.ndarray:
+    """A constant that Relay stores as `array`, in that one's logical shape."""
+    stored = values.reshape(array.stored_shape)
+    if array.is_plain:
+        return stored
+    return np.moveaxis(stored, -1, 1 if array.last else 2).reshape(array.shape)
 
 
 def broadcast(stored: Shape, dtype: str, like: Array) -> Array | None:

@@ -13,6 +13,7 @@ from ...kernels.specs.source import REPEATING_MODES, Repeat
 from ...sizes import ceil_div
 from ..graph import Expr, Graph, ints, operator
 from .layouts import layout_of, logical_axis, stored_shape
+from .views import sliced_ranges, transposed_axes
 
 PADS = ("pad", "mirror_pad")
 RESIZES = ("resize1d", "resize2d", "resize3d", "upsampling", "upsampling3d")
@@ -71,28 +72,10 @@ def concat(call: relay.Call, parts: Sequence[Array]) -> Mover:
     return Mover(lambda array, xs: relay.concatenate(xs, array.stored_axis(axis)), cuts, axis)
 
 
-def strided_slice(call: relay.Call, x: Array) -> Mover | None:
-    a, sizes = call.attrs, x.stored_shape
-    if a.slice_mode != "end":
-        return None
-    axes = ints(a.axes) if a.axes else range(len(a.begin))
-    steps = [*ints(a.strides or ()), *[1] * len(axes)]
-    kept = [range(n) for n in sizes]
-    for axis, *bounds in zip(axes, ints(a.begin), ints(a.end), steps, strict=False):
-        kept[axis] = range(sizes[axis])[slice(*bounds)]
-    is_forward = all(each.step > 0 for each in kept)
-    return _slice(x, kept) if is_forward and tuple(map(len, kept)) == stored_shape(call) else None
-
-
-def part_of_split(item: relay.TupleGetItem, x: Array) -> Mover | None:
-    split, kept = item.tuple_value, [range(n) for n in x.stored_shape]
-    axis = int(split.attrs.axis)
-    sizes = [int(part.shape[axis]) for part in split.checked_type.fields]
-    if min(sizes) < 0 or sum(sizes) != len(kept[axis]):
-        return None
-    start = sum(sizes[: item.index])
-    kept[axis] = range(start, start + sizes[item.index])
-    return _slice(x, kept)
+def sliced(expr: Expr, x: Array) -> Mover | None:
+    """A `strided_slice`, or a part of a split."""
+    kept = sliced_ranges(expr)
+    return _slice(x, kept) if kept else None
 
 
 def _slice(x: Array, stored: Sequence[range]) -> Mover:
@@ -131,6 +114,13 @@ def resize(call: relay.Call, x: Array) -> Mover | None:
 def change_of_layout(call: relay.Call, x: Array) -> Mover | None:
     """A transpose between plain and channels-last changes nothing in a blocked tensor."""
     rank = len(x.shape)
-    order = [axis % rank for axis in ints(call.attrs.axes or range(rank)[::-1])]
     other = [0, rank - 1, *range(1, rank - 1)] if x.last else [0, *range(2, rank), 1]
-    return Mover(lambda _, xs: xs[0]) if order == other else None
+    return Mover(lambda _, xs: xs[0]) if transposed_axes(call) == other else None
+
+
+MOVEMENTS: dict[str, Callable[[Expr, Array], Mover | None]] = {
+    **dict.fromkeys(RESIZES, resize),
+    **dict.fromkeys(("split", "strided_slice"), sliced),
+    "transpose": change_of_layout,
+}
+"""Those of one input."""

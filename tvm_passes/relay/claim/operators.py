@@ -36,9 +36,12 @@ class _Planned:
         )
 
 
-def call(spec: Any, backend: Backend, args: Sequence[Expr], span: Any = None) -> relay.Call:
+def call(
+    spec: Any, backend: Backend, args: Sequence[Expr], span: Any = None, name: str = ""
+) -> relay.Call:
+    """`name` is for a profile. By default it is the kernel's own."""
     kernel = (planned := _Planned(spec, backend)).kernel()
-    return _call(kernel.name, planned, kernel.output, args, span, final=True)
+    return _call(name or kernel.name, planned, kernel.output, args, span, final=True)
 
 
 def links_constants(module: tvm.IRModule) -> bool:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from functools import partial
 
 import tvm
@@ -27,11 +27,10 @@ from ..graph import (
 )
 from ..lift import POOLS
 from . import layers, operators, symbolic
+from .choice import Choice
 from .read import NORMS, Reader, norm
+from .rows import ROW_OPERATORS
 from .write import Writer
-
-Choose = Callable[[Graph], Collection[relay.Call]]
-"""Gives the convolutions and dense layers of a function that are to get our kernels."""
 
 
 def claim_norms(module: tvm.IRModule, backend: Backend) -> tvm.IRModule:
@@ -62,9 +61,10 @@ def claim_symbolic(module: tvm.IRModule) -> tvm.IRModule:
     return _rewritten_if_it_has(module, lambda x: operator(x) in symbolic.KINDS, rewrite)
 
 
-def hold_layers(module: tvm.IRModule, choose: Choose) -> tvm.IRModule:
-    """Before `FoldScaleAxis`, which would round their weights again, and before `AlterOpLayout`,
-    which would lay them out for Relay's kernels."""
+def hold_layers(module: tvm.IRModule, choice: Choice) -> tvm.IRModule:
+    """Before `CombineParallelDense`, which would stack copies of their input, `FoldScaleAxis`,
+    which would round their weights again, and `AlterOpLayout`, which would lay them out for Relay's
+    kernels."""
 
     def write(call: relay.Call, current: Current) -> Expr:
         return layers.held(call, [*map(current, call.args)])
@@ -74,7 +74,7 @@ def hold_layers(module: tvm.IRModule, choose: Choose) -> tvm.IRModule:
 
     def rewrite(graph: Graph) -> relay.Function | None:
         # `FlattenAtrousConv`, between the two, makes one dilated convolution of TensorFlow's three.
-        calls = [x for x in choose(graph) if operator(x.args[0]) != "space_to_batch_nd"]
+        calls = [x for x in choice.taken(graph) if operator(x.args[0]) != "space_to_batch_nd"]
         edits: Edits = {call: partial(write, call) for call in calls}
         # Relay would build a kernel to fold the `expand_dims` that it has put on each bias.
         biases = (x for x in graph.inputs if operator(x) == "expand_dims")
@@ -85,16 +85,19 @@ def hold_layers(module: tvm.IRModule, choose: Choose) -> tvm.IRModule:
 
 
 @collector_paused()
-def claim_all(module: tvm.IRModule, backend: Backend, choose: Choose) -> tvm.IRModule:
+def claim_all(module: tvm.IRModule, backend: Backend, choice: Choice) -> tvm.IRModule:
     """Before `FuseOps`. By then Relay has laid out the layers that stay its own."""
 
     def rewrite(graph: Graph) -> relay.Function | None:
-        reader = Reader(graph, backend, taken := choose(graph))
-        steps = plan(reader.nodes(), backend, epilogues_only=not taken)
-        return Writer(graph, backend, reader.movers, own_copies=bool(taken)).function(steps)
+        reader = Reader(graph, backend, choice.taken(graph), has_views := choice.has_views(graph))
+        nodes = reader.nodes.in_order()
+        steps = plan(nodes, backend, epilogues_only=not has_views, has_views=has_views)
+        writer = Writer(graph, backend, reader.movers, own_copies=has_views)
+        return writer.function(steps, reader.nodes.computed)
 
     def is_anchor(x: Expr) -> bool:
-        return operator(x) in (*layers.LAYERS, *POOLS) or bool(operators.unplanned_spec(x))
+        kinds = (*layers.LAYERS, *POOLS, *ROW_OPERATORS)
+        return operator(x) in kinds or bool(operators.unplanned_spec(x))
 
     return _rewritten_if_it_has(module, is_anchor, rewrite)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -14,10 +14,10 @@ from tvm import relay
 
 from ..._tvm.v0_19 import type_if_inferred
 from ...fusion.graph import Node
-from ...fusion.steps import Argument, Launch, Move, Relayout, Step, Tensor
+from ...fusion.steps import Argument, Launch, Move, Relayout, Reshape, Step, Tensor
 from ...kernels.backends import Backend
 from ...kernels.packing import Packing
-from ...kernels.specs import Array, Copy, Shape, Source
+from ...kernels.specs import Array, Copy, Shape, Source, View
 from ..graph import Current, Expr, Graph, operator, rewritten, sizes, to_relay
 from . import concat, operators
 from .layouts import layout_of
@@ -33,25 +33,32 @@ class Writer:
         """Without `own_copies`, Relay changes the layouts, and changes that undo each other go."""
         self.graph, self.backend, self.movers, self.own_copies = graph, backend, movers, own_copies
         self._values: dict[Tensor, Expr] = {}
-        self._sources: dict[Tensor, Tensor] = {}
-        """What each tensor that is only a copy in another layout is made from."""
+        self._steps: dict[Tensor, Launch | Move | Relayout | Reshape] = {}
+        """By their results."""
 
-    def function(self, steps: Sequence[Step]) -> relay.Function | None:
+    def function(
+        self, steps: Sequence[Step], computed: Mapping[Expr, Node]
+    ) -> relay.Function | None:
+        """`computed` has the node for each expression that was read."""
         made = [step for step in steps if isinstance(step, Launch | Move)]
         if not made:
             return None
-        self._sources = {s.result: s.source for s in steps if isinstance(s, Relayout)}
-        made = self._with_concats_in_place(made)
+        self._steps = {s.result: s for s in steps if isinstance(s, Relayout | Reshape)}
+        results = defaultdict(list)
+        for step in self._with_concats_in_place(made):
+            self._steps[step.result], node = step, step.result.node
+            results[node.absorbed[0] if node.origin is None else node].append(step.result)
         copies = (x for x in self.graph.inputs if operator(x) == "layout_transform")
         new = {x: partial(_copy, x) for x in copies}
-        new |= {step.result.node.origin: partial(self._write, step) for step in made}
+        new |= {x: partial(self._write, node, results) for x, node in computed.items()}
         return rewritten(self.graph, new)
 
     def _with_concats_in_place(self, steps: list[Launch | Move]) -> list[Launch | Move]:
         """A concat of stretches of memory takes in each kernel whose result only it reads."""
         launches = {step.result: step for step in steps if isinstance(step, Launch)}
         read = [x for s in steps for x in (s.args if isinstance(s, Launch) else s.inputs)]
-        reads = Counter([*(x for x in read if isinstance(x, Tensor)), *self._sources.values()])
+        read += [s.source for s in self._steps.values() if isinstance(s, Relayout | Reshape)]
+        reads = Counter(x for x in read if isinstance(x, Tensor))
         result = {step.result: step for step in steps}
         for move in (step for step in steps if isinstance(step, Move)):
             array, axis = move.result.array, self.movers[move.result.node].concat_axis
@@ -76,18 +83,33 @@ class Writer:
             result[move.result] = Launch(move.result, spec, kernel, args, [move.result.node])
         return list(result.values())
 
-    def _write(self, step: Launch | Move, current: Current) -> Expr | None:
-        """The result in Relay's own layout, or None if nothing reads it there."""
-        result, value = step.result, partial(self._value, current=current)
+    def _write(
+        self, node: Node, results: Mapping[Node, Sequence[Tensor]], current: Current
+    ) -> Expr | None:
+        """The node's value in Relay's own layout, or None if no step puts it there. The `results`
+        of its kernels are written now in any case, so that `_value` never recurses far."""
+        # A layer that was read in another shape is a view of a node with the same origin.
+        shaped = [x for x in node.inputs if isinstance(node.op, View) and x.origin == node.origin]
+        for result in (result for x in (*shaped, node) for result in results.get(x, ())):
+            self._value(result, current)
+        for x in node, *shaped:
+            if (own := Tensor(x, x.array)) in self._steps:
+                y = self._value(own, current)
+                return y if x is node else relay.reshape(y, node.array.stored_shape)
+        return None
+
+    def _step(self, step: Launch | Move | Relayout | Reshape, current: Current) -> Expr:
+        array, value = step.result.array, partial(self._value, current=current)
+        if isinstance(step, Relayout):
+            return self._copied(value(step.source), step.source.array, array)
+        if isinstance(step, Reshape):
+            return relay.reshape(value(step.source), array.stored_shape)
         if isinstance(step, Move):
-            y = self.movers[result.node].write(result.array, [*map(value, step.inputs)])
-        else:
-            args, span = [*map(value, step.args)], step.members[0].origin.span
-            y = operators.call(step.spec, self.backend, args, span)
-            if operators.links_constants(self.graph.module):
-                y = operators.with_constants_inside(y)
-        self._values[result], own = y, Tensor(result.node, result.node.array)
-        return value(own) if own == result or own in self._sources else None
+            return self.movers[step.result.node].write(array, [*map(value, step.inputs)])
+        args, span = [*map(value, step.args)], getattr(step.members[0].origin, "span", None)
+        y = operators.call(step.spec, self.backend, args, span, step.kernel.name)
+        is_linked = operators.links_constants(self.graph.module)
+        return operators.with_constants_inside(y) if is_linked else y
 
     def _value(self, x: Tensor | np.ndarray, current: Current) -> Expr:
         if isinstance(x, np.ndarray):
@@ -102,9 +124,8 @@ class Writer:
             return _packed(self._value(replace(x, packing=None), current), x.array.shape, x.packing)
         if x.array == node.copy_of:
             return _transformed(current(node.origin), layout_of(node.array), layout_of(x.array))
-        if x in self._sources and not (node.copy_of and x.array == node.array):
-            source = self._sources[x]
-            return self._copied(self._value(source, current), source.array, x.array)
+        if x in self._steps and not (node.copy_of and x.array == node.array):
+            return self._step(self._steps[x], current)
         if (values := self.graph.constant(node.origin)) is not None:
             return to_relay(values.reshape(x.array.stored_shape))
         is_whole = sizes(type_if_inferred(node.origin)) in (None, x.array.stored_shape)
