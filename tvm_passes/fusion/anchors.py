@@ -12,10 +12,12 @@ from ..kernels.specs import (
     Conv,
     Dense,
     Formula,
+    GlobalPool,
     InstanceNorm,
     MatMul,
     NumberTypes,
     Quantized,
+    Resample,
     RowNorm,
     Source,
     View,
@@ -114,6 +116,19 @@ def attention(
     same = Formula.keeping(dtype)
     spec = Attention(queries, keys, values, same, same, frame.shape[0], zeroes_nan)
     return Anchor(spec, frames=[*views, frame], scores=scores)
+
+
+def resample(x: Array, axis: int, indices: np.ndarray, weights: np.ndarray | None = None) -> Anchor:
+    """`indices` and `weights` are `[tap, output]`."""
+    (source, epilogue), table = _unfused(x), Array(indices.shape, "int32")
+    factors = None if weights is None else Array(weights.shape, x.dtype)
+    vectors = [indices.astype(np.int32)] + ([] if weights is None else [weights])
+    return Anchor(Resample(source, axis, table, factors, epilogue), vectors=vectors)
+
+
+def reduction(x: Array, name: str, axes: tuple[int, ...]) -> Anchor:
+    source, epilogue = _unfused(x)
+    return Anchor(GlobalPool(source, "average" if name == "mean" else name, True, epilogue, axes))
 
 
 def row_norm(x: Array, name: str, axes: Sequence[int], epsilon: float = 0) -> Anchor:

@@ -33,6 +33,15 @@ def rows_across_lanes(shape: Shape, axes: Sequence[int], lane_axes: Sequence[int
     return View.of(shape).grouped(before, lane_axes, others[len(before) :], axes)
 
 
+def around(shape: Shape, axis: int, lane_axis: int | None) -> View:
+    """`[images, channels, before, axis, after]`. With no axis for the lanes, it is a reshape."""
+    lanes = [] if lane_axis is None else [lane_axis]
+    images = [0] * (lane_axis == 1 < axis)
+    others = [a for a in range(len(shape)) if a not in (*images, *lanes)]
+    place = others.index(axis)
+    return View.of(shape).grouped(images, lanes, others[:place], [axis], others[place + 1 :])
+
+
 def _last_two(shape: Shape, is_transposed: bool) -> list[int]:
     return [len(shape) - 2, len(shape) - 1][:: -1 if is_transposed else 1]
 

@@ -66,6 +66,10 @@ class Movement:
     """The channels at which it joins or cuts tensors. None may fall within a block."""
     view: View | None = None
     """If it is a slice."""
+    joins: int | None = None
+    """The axis, if it is a concat."""
+    picks: tuple[int, np.ndarray] | None = None
+    """The axis and the indices, if it is a gather whose indices are known to be in range."""
 
 
 Operator = Anchor | Term | Remap | Movement | View | Unclaimed

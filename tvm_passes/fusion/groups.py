@@ -13,6 +13,7 @@ from ..kernels.specs import (
     MatMul,
     Pool,
     Remap,
+    Resample,
     RowNorm,
     Spec,
     View,
@@ -190,7 +191,7 @@ def _writes_views(fusion: Fusion) -> bool:
     """Whether its epilogue can read operands through views."""
     spec = fusion.spec
     has_tokens = isinstance(spec, Dense) and len(spec.shape) > 2
-    return has_tokens or isinstance(spec, Attention | Conv | MatMul | RowNorm)
+    return has_tokens or isinstance(spec, Attention | Conv | MatMul | Resample | RowNorm)
 
 
 def _is_quantized(node: Node) -> bool:

@@ -16,7 +16,9 @@ from ..kernels.specs import (
     Copy,
     Dense,
     Formula,
+    GlobalPool,
     MatMul,
+    Resample,
     RowNorm,
     Source,
     Spec,
@@ -24,7 +26,7 @@ from ..kernels.specs import (
 )
 from ..sizes import power_of_two
 from . import anchors, frames
-from .formulas import steps_of
+from .formulas import converts_integers, steps_of
 from .graph import Anchor, Node
 from .groups import Fusion
 from .steps import Argument, Tensor
@@ -72,8 +74,13 @@ class Reader:
         self.rounded = rounded
         """Tensors of float32 that are stored as float16."""
 
-    def read(self, fusion: Fusion) -> Reading:
+    def read(self, fusion: Fusion) -> Reading | None:
+        """None if the IR is as fast."""
         spec = fusion.spec
+        if isinstance(spec, Resample):
+            return self._resample(fusion, spec)
+        if isinstance(spec, GlobalPool) and spec.axes:
+            return self._reduction(fusion, spec)
         if isinstance(spec, MatMul | Attention):
             return self._product(fusion, spec)
         if isinstance(spec, RowNorm):
@@ -82,7 +89,13 @@ class Reader:
             return self._tokens(fusion)
         if spec is None and not fusion.remaps and (reading := self._elementwise(fusion)):
             return reading
-        return self._as_it_is(fusion)
+        reading = self._as_it_is(fusion)
+        # TVM can fuse elementwise operators on plain tensors with others of its own.
+        is_plain = isinstance(spec := reading.spec, Copy) and spec.output.is_plain
+        is_left = (
+            is_plain and not fusion.remaps and not any(map(converts_integers, fusion.members()))
+        )
+        return None if is_left else reading
 
     def read_after(self, fusion: Fusion) -> Reading:
         """For the second of two layers in one kernel, whose input is never stored."""
@@ -245,11 +258,13 @@ class Reader:
         before = [x for each in args for x in each]
         epilogue, after = self._epilogue(fusion, frame)
         if isinstance(spec, MatMul):
-            return Reading(MatMul(*sources, epilogue, spec.heads), before, after, anchor, frame)
+            spec = MatMul(sources[0], sources[1], epilogue, spec.heads)
+            return Reading(spec, before, after, anchor, frame)
         assert anchor.scores
         root, members, product, read = anchor.scores
         scores, bias = _formula(root, members, product, lambda x: self._framed(x, read[x]))
-        spec = Attention(*sources, scores, epilogue, spec.heads, spec.zeroes_nan)
+        queries, keys, values = sources
+        spec = Attention(queries, keys, values, scores, epilogue, spec.heads, spec.zeroes_nan)
         return Reading(spec, before + bias, after, anchor, frame)
 
     def _largest(self, x: Node, prologue: Sequence[Node]) -> Seen:
@@ -293,6 +308,33 @@ class Reader:
             layout = written(Array(shape, epilogue.dtype), frame, lanes)
         spec = RowNorm(source, spec.name, axes, spec.epsilon, epilogue, layout)
         return Reading(spec, before, after, frame=None if is_plain else frame)
+
+    def _lanes_beside(self, fusion: Fusion, axes: Sequence[int]) -> tuple[int, int] | None:
+        """As `_lane_axis`, if the input is in blocks, and those are along none of `axes`."""
+        seen = self._largest(fusion.source, fusion.prologue)
+        axis, lanes = self._lane_axis(seen, self.backend.block(fusion.source.array.dtype))
+        is_blocked = not seen.tensor.array.is_plain and lanes >= LEAST_LANES
+        return (axis, lanes) if is_blocked and axis not in axes else None
+
+    def _reduction(self, fusion: Fusion, spec: GlobalPool) -> Reading | None:
+        if not (found := self._lanes_beside(fusion, spec.axes)):
+            return None
+        shape, (axis, _) = fusion.source.array.shape, found
+        kept = [a for a in range(len(shape)) if a not in (*spec.axes, axis)]
+        ones = [1 if a in spec.axes else n for a, n in enumerate(shape)]
+        there, frame = (View.of(x).grouped(kept, [axis], spec.axes) for x in (shape, ones))
+        source, before = self._source(fusion.source, fusion.prologue, there)
+        epilogue, after = self._epilogue(fusion, frame)
+        return Reading(GlobalPool(source, spec.kind, True, epilogue), before, after, frame=frame)
+
+    def _resample(self, fusion: Fusion, spec: Resample) -> Reading:
+        assert fusion.anchor
+        axis, _ = self._lanes_beside(fusion, [spec.axis]) or (None, 1)
+        there, frame = (frames.around(x, spec.axis, axis) for x in (spec.source.shape, spec.shape))
+        source, before = self._source(fusion.source, fusion.prologue, there)
+        epilogue, after = self._epilogue(fusion, frame)
+        spec = replace(spec, source=source, axis=3, epilogue=epilogue)
+        return Reading(spec, before, after, fusion.anchor[1], frame)
 
     def _elementwise(self, fusion: Fusion) -> Reading | None:
         """In the frame of the views that it reads. None if there are none that it should."""

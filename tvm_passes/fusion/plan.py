@@ -12,9 +12,8 @@ import numpy as np
 
 from ..kernels.kernel import Kernel
 from ..kernels.packing import Packing
-from ..kernels.specs import Conv, Copy, Dense, FusedLayers, InstanceNorm, Spec, View
+from ..kernels.specs import Conv, Dense, FusedLayers, InstanceNorm, Spec, View
 from .float16 import allow_float16, read_as_float16
-from .formulas import converts_integers
 from .graph import Anchor, Movement, Node
 from .groups import Fusion, Groups
 from .operands import Reader, Reading
@@ -81,14 +80,11 @@ class _Planner:
         self.add(Move(Tensor(node, like.like(node.array.shape, node.array.dtype)), inputs))
 
     def launch(self, fusion: Fusion) -> None:
-        reading = self.reader.read(fusion)
-        spec = reading.spec
-        is_plain = isinstance(spec, Copy) and spec.output.is_plain and not fusion.remaps
-        if is_plain and not any(map(converts_integers, fusion.members())):
-            # TVM can fuse elementwise operators on plain tensors with others of its own.
+        if not (reading := self.reader.read(fusion)):
             for node in sorted(fusion.members(), key=self.order.__getitem__):
                 self.storage.keep(node)
             return
+        spec = reading.spec
         kernel = self.backend.kernel(spec, key := _key_of_weights(fusion))
         if isinstance(fusion.spec, Dense):
             kernel = replace(kernel, name="dense")
@@ -98,6 +94,7 @@ class _Planner:
     def launch_both(self, first: Fusion, second: Fusion) -> None:
         """As one kernel, if the back end has one that is faster than two."""
         one, other = self.reader.read(first), self.reader.read_after(second)
+        assert one
         assert isinstance(one.spec, Conv)
         assert isinstance(other.spec, Conv | InstanceNorm)
         spec, key = FusedLayers(one.spec, other.spec), _key_of_weights(first)

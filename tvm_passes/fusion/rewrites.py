@@ -3,10 +3,12 @@
 from collections import defaultdict
 from collections.abc import Sequence
 
-from ..kernels.specs import Attention, Dense, MatMul, RowNorm, View
+from ..kernels.specs import FLOATS, Attention, Dense, MatMul, RowNorm, View
+from . import anchors
 from .attention import claim_attention
 from .graph import Anchor, Movement, Node, Unclaimed
 from .norms import claim_norm
+from .resampling import claim_resize, claim_roll
 
 
 def users_of(nodes: Sequence[Node]) -> dict[Node, list[Node]]:
@@ -40,18 +42,25 @@ def _slices_as_views(nodes: Sequence[Node]) -> None:
         is_slice = isinstance(node.op, Movement) and node.op.view
         if is_slice and (follows or any(map(_is_for_tokens, users[node]))):
             node.op = node.op.view  # type: ignore[union-attr]
-        if _is_for_tokens(node) or (follows and isinstance(node.op, tuple)):
+        if _is_for_tokens(node) or (follows and isinstance(node.op, tuple | Movement)):
             tokens.add(node)
 
 
 def rewritten(nodes: Sequence[Node]) -> list[Node]:
-    """With norms and attention as anchors. The nodes are changed in place."""
+    """With norms, attention, resizes, rolls and other reductions as anchors, changed in place."""
     for node in nodes:
         claim_norm(node)
     users = users_of(nodes := needed(nodes))
     for node in nodes:
         claim_attention(node, users)
     _slices_as_views(nodes := needed(nodes))
+    for node in reversed(nodes):
+        claim_resize(node)
+        claim_roll(node)
     for node in nodes:
-        node.op = None if isinstance(node.op, Unclaimed) else node.op
-    return nodes
+        if isinstance(op := node.op, Unclaimed):
+            is_taken = op.axes and op.name != "variance" and node.array.dtype in FLOATS
+            node.op = (
+                anchors.reduction(node.inputs[0].array, op.name, op.axes) if is_taken else None
+            )
+    return needed(nodes)

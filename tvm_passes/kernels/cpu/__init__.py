@@ -2,7 +2,7 @@
 
 from .. import specs
 from ..kernel import Rules
-from . import attention, copy, dense, matmul, pool, recurrent, reductions, rows
+from . import attention, copy, dense, matmul, pool, recurrent, reductions, resample, rows
 from .conv import depthwise, direct, fused_depthwise, fused_norm, integer_winograd, winograd
 
 RULES: Rules = {
@@ -20,6 +20,7 @@ RULES: Rules = {
     specs.MatMul: (matmul.kernel,),
     specs.Pool: (pool.by_blocks, pool.by_outputs),
     specs.Recurrent: (recurrent.kernel,),
+    specs.Resample: (resample.kernel,),
     specs.RowNorm: (rows.kernel,),
     **dict.fromkeys(specs.REDUCTIONS, (reductions.kernel,)),
 }

@@ -94,7 +94,9 @@ def kernel(dense: Dense, machine: Machine) -> Kernel:
             return x.at((row + i) * depth + k * terms + t), weight
 
         start = (lambda _, j, v: starts(c, j * lanes + v)) if starts else None
-        sums = accumulate(code, tile, [depth // terms], factors, start=start).set_aside(dense.epilogue)
+        sums = accumulate(code, tile, [depth // terms], factors, start=start).set_aside(
+            dense.epilogue
+        )
         for j in range(tile.vectors):
             with sums.rows(dense.epilogue) as i, code.lanes(lanes) as lane:
                 point = Point((*unravel(row + i, dense.shape[:-1]), column + j * lanes + lane))

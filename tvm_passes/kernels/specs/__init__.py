@@ -10,6 +10,7 @@ from .pool import Axis, Pool
 from .products import Attention, MatMul
 from .recurrent import Recurrent
 from .reductions import GlobalPool, InstanceNorm, InstanceNormGrad
+from .resample import Resample
 from .rows import RowNorm
 from .source import Pad, Remap, Source
 from .view import View
@@ -17,7 +18,7 @@ from .window import Window
 
 REDUCTIONS = GlobalPool, InstanceNorm, InstanceNormGrad
 Reduction = GlobalPool | InstanceNorm | InstanceNormGrad | RowNorm
-Spec = Attention | Conv | Copy | Dense | MatMul | Pool | Recurrent | Reduction
+Spec = Attention | Conv | Copy | Dense | MatMul | Pool | Recurrent | Reduction | Resample
 
 
 def number_type(spec: Spec | FusedLayers) -> str:

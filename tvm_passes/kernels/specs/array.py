@@ -51,8 +51,9 @@ class Array:
         image = self.size // self.shape[0]
         offsets = view.through(sizes, (image, 1, channels) if self.last else (image, 0, self.block))
         channel = None if self.last else view.through(sizes, (0, 1, 0))
-        placement = offsets and Placement(self, offsets, channel)
-        return placement and Array(view.shape, self.dtype, placement=placement)
+        if not offsets:
+            return None
+        return Array(view.shape, self.dtype, placement=Placement(self, offsets, channel))
 
     @property
     def is_plain(self) -> bool:

@@ -13,9 +13,11 @@ class GlobalPool:
 
     source: Source
     kind: str
-    """"max" or "average"."""
+    """"max", "average" or, on a CPU, "sum"."""
     keepdims: bool
     epilogue: Formula
+    axes: tuple[int, ...] = ()
+    """If they are others than the spatial ones. The planner then finds a frame where they are."""
 
     @property
     def name(self) -> str:

@@ -106,7 +106,7 @@ def reduction(
     kind: str, dtype: str, in_vectors: bool = False
 ) -> tuple[Callable[[Expr, Expr], Expr], float]:
     """How a pool of a kind combines two elements, and the identity of that."""
-    if kind == "average":
+    if kind != "max":
         return (lambda a, b: a + b), 0
     if not dtype.startswith("float"):
         return tir.max, lowest(dtype)

@@ -96,7 +96,7 @@ class _GlobalPool(PlaneReduction):
 
     def record(self, channel: Point, totals: Exprs) -> None:
         point = Point((*channel.coordinates, *[0] * len(self.spec.shape[2:])))
-        self.output.write(point, totals[0] if self.kind == "max" else self.averaged(totals[0]))
+        self.output.write(point, self.averaged(totals[0]) if self.kind == "average" else totals[0])
 
 
 def recentred(code: Builder, sums: Exprs, count: Expr, shift: Expr) -> Exprs:

@@ -12,6 +12,7 @@ from ...kernels.specs.source import REPEATING_MODES
 from ..constants import to_relax
 from ..graph import Graph, rule_pass
 from ..values import are_spatial, is_static, shape, static_shape
+from .composites import spelled_attention, spelled_norm
 from .imported import legalized_clip, legalized_pad, spelled_instance_norm
 
 
@@ -21,7 +22,8 @@ def fold_constants() -> tvm.transform.Pass:
 
 def canonicalize() -> tvm.transform.Pass:
     imported = legalized_clip, legalized_pad, spelled_instance_norm
-    first = rule_pass("Canonicalize", _nearest_resize, _prelu, _split, *imported)
+    composites = spelled_attention, spelled_norm
+    first = rule_pass("Canonicalize", _nearest_resize, _prelu, _split, *imported, *composites)
     last = rule_pass("GroupNorm", _group_norm)
     return tvm.transform.Sequential([first, relax.transform.CanonicalizeBindings(), last])
 

@@ -20,7 +20,7 @@ from ..op_names import ADAPTIVE_POOLS, AVERAGE_POOLS, CONVS, MAX_POOLS, PAD_MODE
 from ..quantized import WEIGHTS, IntegerLayer, per_tensor
 from ..values import are_spatial, dtype, ints, is_static, shape, spatial_letters, static_shape
 from .movements import MOVEMENTS, Write
-from .views import view_of
+from .views import joined_axis, picks_of, view_of
 
 _KERNEL_PAD_MODES = {theirs: ours for ours, theirs in PAD_MODES.items()}
 _SPELLED: dict[str, Callable[..., Term]] = {
@@ -85,7 +85,7 @@ class Reader:
         view = view_of(self.graph, var) if self.has_views else None
         op = self._in_any_layout(var, call)
         if isinstance(op, Movement):
-            return replace(op, view=view)
+            return replace(op, view=view, joins=joined_axis(call), picks=picks_of(self.graph, call))
         return op or view or (self._unclaimed(var, call) if self.has_views else None)
 
     def _in_any_layout(self, var: relax.Var, call: Call) -> Anchor | Remap | Movement | None:

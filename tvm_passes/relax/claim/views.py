@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import numpy as np
 import tvm
 from tvm import relax
 
@@ -23,13 +24,18 @@ def sliced_ranges(call: Call) -> dict[int, range] | None:
     return None if any(each.step < 0 for each in kept.values()) else kept
 
 
-def _taken_range(graph: Graph, call: Call) -> dict[int, range] | None:
-    """The same for a `take` of one index, as a model picks its queries or its class token."""
-    indices, sizes = graph.constant(call.args[1]), shape(call.args[0])
-    if indices is None or indices.size != 1 or call.attrs.axis is None:
+def picks_of(graph: Graph, call: Call) -> tuple[int, np.ndarray] | None:
+    """The axis and the indices of a `take`, if those are known and in range."""
+    if call.name != "take" or call.attrs.axis is None:
         return None
-    axis, i = call.attrs.axis % len(sizes), int(indices.item())
-    return {axis: range(i, i + 1)} if 0 <= i < sizes[axis] else None
+    indices, axis = graph.constant(call.args[1]), call.attrs.axis % call.args[0].ty.ndim
+    if indices is None or not 0 <= indices.min() <= indices.max() < shape(call.args[0])[axis]:
+        return None
+    return axis, indices.ravel()
+
+
+def joined_axis(call: Call) -> int | None:
+    return int(call.attrs.axis) % call.ty.ndim if call.name == "concat" else None
 
 
 def view_of(graph: Graph, var: relax.Var) -> View | None:
@@ -48,8 +54,11 @@ def view_of(graph: Graph, var: relax.Var) -> View | None:
     if call.name == "permute_dims":
         order = ints(call.attrs.axes or range(len(have))[::-1])
         return View.transposing(have, (axis % len(have) for axis in order))
-    kept = _taken_range(graph, call) if call.name == "take" else sliced_ranges(call)
-    if not kept:
+    if call.name == "strided_slice":
+        view = View.slicing(have, kept) if (kept := sliced_ranges(call)) else None
+        return view if view and view.shape == want else None
+    # One index, as a model picks its queries or its class token.
+    axis, indices = picks_of(graph, call) or (0, np.zeros(0, int))
+    if indices.size != 1:
         return None
-    view = View.slicing(have, kept)
-    return view.then(View.of(want)) if call.name == "take" else view if view.shape == want else None
+    return View.slicing(have, {axis: range(first := indices.item(), first + 1)}).then(View.of(want))

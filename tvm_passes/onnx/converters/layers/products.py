@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import reduce
 from operator import mul
+from typing import cast
 
 import numpy as np
 from tvm import relax, te
 
 from ...._tvm import Expr, index
 from ....kernels.te.elements import reduce_axes
-from ....relax.values import dtype
+from ....relax.values import dtype, is_static, shape
 from ...node import Dim, Node, broadcast, const, dims_of, fixed, is_same
 from ...spec import GEMM_OF_ANY_RANK
 
@@ -91,6 +93,38 @@ def _subscripts(node: Node) -> tuple[list[list[str]], list[str]]:
     return inputs, output
 
 
+def _as_matmul(
+    operands: Sequence[relax.Expr],
+    inputs: list[list[str]],
+    output: list[str],
+    sizes: Mapping[str, Dim],
+) -> relax.Expr | None:
+    """Two tensors of floats, of fixed shapes, that share all the labels that are summed."""
+    if len(inputs) != 2 or not all(map(is_static, operands)):
+        return None
+    (left, right), known = inputs, cast(Mapping[str, int], sizes)
+    are_whole = all(
+        shape(x) == tuple(known[k] for k in t) for x, t in zip(operands, inputs, strict=True)
+    )
+    summed = [label for label in left if label not in output]
+    if not are_whole or not summed or {*summed} != {*right} - {*output}:
+        return None
+    if any(len({*term}) < len(term) for term in inputs):
+        return None
+    batch = [label for label in output if label in left and label in right]
+    rows, columns = ([k for k in output if k in term and k not in batch] for term in inputs)
+
+    def matrices(x: relax.Expr, term: list[str], first: list[str], second: list[str]) -> relax.Expr:
+        x = op.permute_dims(x, [term.index(label) for label in (*batch, *first, *second)])
+        groups = (*([label] for label in batch), first, second)
+        return op.reshape(x, [math.prod(known[label] for label in group) for group in groups])
+
+    a, b = matrices(operands[0], left, rows, summed), matrices(operands[1], right, summed, columns)
+    labels = [*batch, *rows, *columns]
+    y = op.reshape(op.matmul(a, b), [known[label] for label in labels])
+    return op.permute_dims(y, [*map(labels.index, output)]) if output else y
+
+
 def einsum(node: Node) -> relax.Expr:
     """One sum over every label that the output lacks. A size of 1 broadcasts."""
     inputs, output = _subscripts(node)
@@ -107,6 +141,8 @@ def einsum(node: Node) -> relax.Expr:
         dims = [1 if is_same(n, 1) else size for n, size in pairs]
         operands.append(node.matched(node.widened(i), dims))
     summed = [label for label in sizes if label not in output]
+    if (product := _as_matmul(operands, inputs, output, sizes)) is not None:
+        return node.narrowed(product)
 
     def element(at: Sequence[Expr], *tensors: te.Tensor) -> Expr:
         extents: dict[str, Expr] = {}
