@@ -93,14 +93,16 @@ def dumping(folder: Path | None) -> Iterator[Dump | None]:
 
 
 def _plans(names: Sequence[str], calls: Sequence[KernelCall]) -> Iterator[str]:
-    """Our kernels in the order of their first calls, and then the others."""
+    """The claimed kernels in the order of their first calls, and then the others."""
     by_name = defaultdict(list)
     for call in calls:
         by_name[call.function].append(call)
     for name in filter(names.__contains__, dict.fromkeys([*by_name, *sorted(names)])):
         yield f"\n{name}\n"
-        rule = "the importer's own loops" if name.startswith("tvm_passes_") else "fallback"
-        plan = by_name[name][0].plan if by_name[name] else {"rule": rule}
+        first = by_name[name][0] if by_name[name] else KernelCall(name, name, is_fallback=True)
+        plan = first.plan or {
+            "rule": "fallback" if first.is_fallback else "the importer's own loops"
+        }
         for key, value in plan.items():
             shown = f"{value:,.0f}, estimated" if key == "cycles" else value
             yield f"  {key.replace('_', ' ')}: {shown}\n"

@@ -70,7 +70,7 @@ class Request:
         which earlier builds have the weights."""
         target, count = self.target, len(self.signatures)
         are_listed = count > 1 and not open_batch
-        backend = self._backend(threads).following(layouts, are_listed)
+        backend = _backend(target, self.precision, threads).following(layouts, are_listed)
         order = self._median_first() if are_listed else range(count)
         if arch := gpu.architecture(target):
             gpu.prefer_nvcc()
@@ -82,7 +82,7 @@ class Request:
         calls: dict[int, list[KernelCall]] = {}
         reports = []
         for shape in self._lowered(self._folded, backend, order, False):
-            with self._compiling():
+            with _compiling(self.target):
                 if dump := self._dump_of(shape.number):
                     dump.kernels(shape.module, shape.calls, target, False)
                 names, suffix = draft.add(shape.module), f"_{shape.number}" if count > 1 else ""
@@ -92,12 +92,14 @@ class Request:
             reports.append(shape.report)
             layouts, attrs = shape.layouts, shape.module.attrs
             symbols = {var.name_hint: new.name_hint for var, new in names.items()}
+            # A function of TVM's runtime is not in the module, and keeps its name.
+            symbols = {c.function: c.function for c in shape.calls if c.is_fallback} | symbols
             calls[shape.number] = [
                 replace(c, function=symbols.get(c.function, "")) for c in shape.calls
             ]
         del shape, packed
         forget_kernels()
-        with self._compiling():
+        with _compiling(self.target):
             parts = draft.compiled(target, attrs)
         manifest = Manifest(
             tuple(entries[number] for number in range(count)),
@@ -130,7 +132,7 @@ class Request:
         def lower(device: Machine) -> budget.Draft:
             shared, shapes = Shared(device.cores), {}
             for each in self._lowered(folded, replace(backend, device=device), order, True):
-                with self._compiling():
+                with _compiling(self.target):
                     steps = Steps(each.module, self.signatures[each.number], shared, capacity)
                 module = each.module if self.dump else None
                 shapes[each.number] = budget.Lowered(steps, each.calls, each.report, module)
@@ -138,23 +140,12 @@ class Request:
             return budget.Draft(in_order, Memory([shape.steps for shape in in_order], shared))
 
         draft = budget.within(max_ram, replace(machine, cores=threads or machine.cores), lower)
-        with self._compiling():
+        with _compiling(self.target):
             bundle = Bundle.of(draft.memory, self.target, name, self.precision)
             for number, shape in enumerate(draft.shapes):
                 if dump := self._dump_of(number):
                     dump.kernels(shape.module, shape.calls, self.target, True)
         return bundle, _merged([draft.shapes[number].report for number in order])
-
-    def _backend(self, threads: int | None) -> Backend:
-        """With tiles for the threads that were asked for, or that this machine can give."""
-        backend = Backend.of(self.target, self.precision)
-        if not isinstance(machine := backend.device, Machine):
-            return backend
-        if is_measured(self.target):
-            cores = int(min(machine.cores, cpu_quota(), threads or machine.cores))
-        else:
-            cores = min(threads or machine.cores, MOST_THREADS)
-        return replace(backend, device=replace(machine, cores=cores))
 
     def _median_first(self) -> list[int]:
         """The shapes' numbers. The others pack their weights as the first does."""
@@ -180,20 +171,42 @@ class Request:
             (module, report), dump = folded(number), self._dump_of(number)
             after_phase = dump.phase if dump else None
             passes: Any = Pipeline(options, for_bundle, after_phase, _always(backend))
-            with self._compiling():
+            with _compiling(self.target):
                 module = passes(module)
             report = joined(report, Report(warnings=passes.shape_warnings))
             backend = backend.after(passes.calls)
             yield _Lowered(number, module, report, passes.calls, backend.layouts)
 
-    @contextmanager
-    def _compiling(self) -> Iterator[None]:
-        # `Model.run` checks the inputs. Without its own checks a kernel builds in half the time.
-        # But a second context would restart the caller's instruments, which resets some.
-        is_watched = bool(PassContext.current().instruments)
-        context = nullcontext() if is_watched else with_defaults({"tirx.disable_assert": True})
-        with reported_as("TVM cannot compile the model"), self.target, context:
-            yield
+
+def kernel_calls(module: tvm.IRModule, target: Target, threads: int | None) -> list[KernelCall]:
+    """Those that a library would make for `module`, which is folded. No code is generated."""
+    backend = _backend(target, None, threads)
+    passes: Any = Pipeline(Options(fold=False), for_bundle=True, backend_for=_always(backend))
+    with _compiling(target):
+        passes(module)
+    return list(passes.calls)
+
+
+def _backend(target: Target, precision: str | None, threads: int | None) -> Backend:
+    """With tiles for the threads that were asked for, or that this machine can give."""
+    backend = Backend.of(target, precision)
+    if not isinstance(machine := backend.device, Machine):
+        return backend
+    if is_measured(target):
+        cores = int(min(machine.cores, cpu_quota(), threads or machine.cores))
+    else:
+        cores = min(threads or machine.cores, MOST_THREADS)
+    return replace(backend, device=replace(machine, cores=cores))
+
+
+@contextmanager
+def _compiling(target: Target) -> Iterator[None]:
+    # `Model.run` checks the inputs. Without its own checks a kernel builds in half the time.
+    # But a second context would restart the caller's instruments, which resets some.
+    is_watched = bool(PassContext.current().instruments)
+    context = nullcontext() if is_watched else with_defaults({"tirx.disable_assert": True})
+    with reported_as("TVM cannot compile the model"), target, context:
+        yield
 
 
 def _always(backend: Backend) -> Callable[[Target], Backend]:

@@ -1,3 +1,4 @@
+import re
 from pathlib import Path
 
 import numpy as np
@@ -60,12 +61,27 @@ def test_bench_times_each_engine(cli):
 def test_a_profile_lists_kernels_by_time_under_the_layers_names(cli):
     code, out, _ = cli("bench model.onnx --input x.npy --profile --threads 1")
     assert code == 0
-    rows = [line.split() for line in out.splitlines() if "%" in line]
+    rows = [line.split() for line in out.partition("Kind")[0].splitlines() if "%" in line]
     (conv,) = (row for row in rows if "conv" in row)
     assert (conv[0], conv[-6]) == ("conv1,", "[red]\\x1b[2Jy")
     shares = [float(word[:-1]) for row in rows for word in row if word.endswith("%")]
     assert shares == sorted(shares, reverse=True)
     assert sum(shares) == pytest.approx(100, abs=0.2)
+
+
+def test_a_profile_marks_the_fallback_and_ends_with_totals(cli):
+    net = Net()
+    y = net.op("Sin", net.conv(net.input(1, 3, 8, 8), 16, 1), name="[b]sin")
+    onnx.save(net.model(net.conv(net.op("Cos", y), 16, 1)), "slow.onnx")
+    code, out, _ = cli("bench slow.onnx --profile --threads 1")
+    kernels, totals = (" ".join(part.split()) for part in out.split("Kind"))
+    assert code == 0
+    assert "[b]sin, cos1 fallback: " in kernels
+    assert "conv1 relayout" in kernels
+    kinds = {k: rest for k, *rest in re.findall(r"(\w+) (\d+) [\d.]+ ([\d.]+)%", totals)}
+    assert (kinds["conv"][0], kinds["fallback"][0]) == ("2", "1")
+    assert sum(float(share) for _, share in kinds.values()) == pytest.approx(100, abs=0.3)
+    assert totals.endswith(f"In the fallback: {kinds['fallback'][1]}%.")
 
 
 def test_demo(cli):

@@ -59,11 +59,11 @@ def test_a_new_dump_replaces_the_old_one_and_no_other_file(cli):
     for name, text in kept.items():
         Path("d", name).write_text(text)
     net = Net()
-    onnx.save(net.model(net.op("Softmax", net.input(2, 5))), "other.onnx")
+    onnx.save(net.model(net.op("Sin", net.input(2, 5))), "other.onnx")
     assert cli("compile other.onnx -o m.so --dump d")[0] == 0
     assert kept.items() <= files().items()
     assert "tvm_passes_conv.s" not in files()
-    assert "softmax\n  rule: fallback" in files()["plans.txt"]
+    assert "sin\n  rule: fallback\n  layers: ['sin1']" in files()["plans.txt"]
 
 
 @pytest.mark.parametrize(

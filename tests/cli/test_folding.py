@@ -37,7 +37,8 @@ def test_explain_prints_a_table_and_the_warnings(cli, mixed):
 @pytest.mark.parametrize("policy", ["keep", "repair"])
 def test_explain_says_what_compile_does(cli, mixed, policy):
     out = cli(f"explain mixed.onnx --json --zero-variance {policy}")[1]
-    assert json.loads(out) == tvm_passes.compile(mixed, zero_variance=policy).report.to_dict()
+    report = tvm_passes.compile(mixed, zero_variance=policy).report.to_dict()
+    assert report.items() <= json.loads(out).items()
 
 
 def test_explain_needs_no_operator_of_tvm_and_no_shapes(cli):

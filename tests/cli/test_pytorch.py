@@ -35,7 +35,9 @@ def test_compile_and_run(cli, want):
 
 
 def test_explain_and_fold(cli, want):
-    (record,) = json.loads(cli("explain model.pt2 --json")[1])["batch_norms"]
+    said = json.loads(cli("explain model.pt2 --json")[1])
+    assert (said["refused"], said["fallbacks"]) == ([], [])
+    (record,) = said["batch_norms"]
     assert (record["name"], record["into"]) == ("1", ["0"])
     assert cli("fold model.pt2 -o folded.onnx")[0] == 0
     assert b"BatchNormalization" not in Path("folded.onnx").read_bytes()

@@ -53,6 +53,6 @@ def test_a_model_runs_from_the_cache_without_tvm(cli, tmp_path, monkeypatch):
     assert not imported_by("run model.onnx --input x.npy") & {*COMPILER, *OTHERS}
 
 
-def test_explaining_and_folding_need_no_compiler(cli):
-    modules = imported_by("explain model.onnx", "fold model.onnx -o folded.onnx")
+def test_folding_needs_no_compiler(cli):
+    modules = imported_by("fold model.onnx -o folded.onnx")
     assert not modules & {"tvm", *OTHERS}

@@ -11,7 +11,7 @@ import numpy as np
 from ..compare import converted, peers, timing
 from ..compare.accuracy import relative_error, widened
 from ..compare.noise import noise
-from ..compare.profile import kernel_times
+from ..compare.profile import FALLBACK, by_kind, fallback_share, kernel_times, total_seconds
 from ..compare.reference import Reference
 from ..deploy.profile import resolve
 from ..errors import Error
@@ -134,15 +134,23 @@ def show(job: Job, found: dict[str, peers.Engine], rounds: int) -> None:
 
 def show_kernels(job: Job) -> None:
     times = kernel_times(job.model, job.inputs)
-    total = sum(each.seconds for each in times)
+    total = total_seconds(times)
     rows, has_types = [], any(re.search("int8|float16", each.number_type) for each in times)
     for each in sorted(times, key=lambda each: -each.seconds):
         ms, share = f"{1e3 * each.seconds:.3f}", f"{each.seconds / total:.1%}"
         flops = f"{each.operations / each.seconds / 1e9:.1f}" if each.operations else ""
         bandwidth = f"{each.bytes / each.seconds / 1e9:.1f}"
-        names = ", ".join(each.layers), each.kernel, *[each.number_type] * has_types
+        kernel = f"{FALLBACK}: {each.kernel}" if each.is_fallback else each.kernel
+        names = ", ".join(each.layers), kernel, *[each.number_type] * has_types
         rows.append((*names, ms, share, flops, bandwidth))
     headings = "Layers", "Kernel", *["Type"] * has_types, "ms", "Share", "GFLOP/s", "GB/s"
     output.table(headings, rows)
-    threads = thread_count(job.threads)
-    output.say(f"Kernels: {len(times)}, {1e3 * total:.3f} ms. Threads: {threads}.")
+    totals = []
+    for kind, some in by_kind(times).items():
+        calls, seconds = sum(each.calls for each in some), total_seconds(some)
+        totals.append((kind, str(calls), f"{1e3 * seconds:.3f}", f"{seconds / total:.1%}"))
+    output.table(("Kind", "Calls", "ms", "Share"), totals)
+    output.say(
+        f"Kernels: {len(times)}, {1e3 * total:.3f} ms. Threads: {thread_count(job.threads)}. "
+        f"In the fallback: {fallback_share(times):.1%}."
+    )

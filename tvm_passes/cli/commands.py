@@ -103,19 +103,20 @@ def bench(
     bench(model, settings, rounds, ssh, profile)
 
 
-@app.command()
+@app.command(short_help="Say what folds, what is refused and what gets the fallback.")
 def explain(
     model: options.ModelPath,
+    target: options.TargetName = "host",
     as_json: options.AsJson = False,
     input_shapes: options.InputShapes = None,
     inputs: options.InputFiles = None,
     threads: options.Threads = None,
     zero_variance: options.ZeroVariance = "keep",
 ) -> None:
-    """Say where each BatchNorm goes, or why it stays. Nothing is compiled."""
+    """Say where each BatchNorm goes, and which operators are refused or get the slow fallback."""
     from .explain import explain
 
-    explain(model, Settings(input_shapes, inputs, threads, zero_variance), as_json)
+    explain(model, Settings(input_shapes, inputs, threads, zero_variance, target=target), as_json)
 
 
 @app.command(short_help="Write the model as plain ONNX with its BatchNorms folded.")

@@ -5,7 +5,9 @@ from __future__ import annotations
 import statistics
 import time
 from collections import Counter
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from itertools import cycle
 from typing import Any
 
 import tvm
@@ -19,6 +21,7 @@ from ..runtime.shapes import Listed
 from ..sizes import size_in_bytes
 from .peers import Inputs
 
+FALLBACK = "fallback"
 _SECONDS = 1.0
 _LEAST_RUNS = 5
 
@@ -27,8 +30,9 @@ _LEAST_RUNS = 5
 class KernelTime:
     kernel: str
     layers: tuple[str, ...]
-    """Empty for a kernel that TVM made, whose name lists its operators."""
     number_type: str
+    is_fallback: bool
+    calls: int = 0
     seconds: float = 0
     operations: int = 0
     """Multiplies and adds of the layer as it is defined, however few the kernel makes."""
@@ -67,18 +71,46 @@ def kernel_times(model: Model, inputs: Inputs) -> list[KernelTime]:
         runs.append([])
         watched.run(inputs)
 
-    found: dict[tuple[str, int], KernelTime] = {}
-    seen = Counter[str]()
+    logged: dict[str, list[KernelCall]] = {}
+    for call in built.calls[entry]:
+        logged.setdefault(call.function, []).append(call)
+    counts = Counter(name for name, _ in calls)
+    origins = {name: cycle(_origins(name, n, logged.get(name, []))) for name, n in counts.items()}
+    found: dict[tuple[str, tuple[str, ...]], KernelTime] = {}
     for i, (name, size) in enumerate(calls):
-        # The slices of a batch make the same calls over again.
-        claims = [claim for claim in built.calls[entry] if claim.function == name]
-        number = seen[name] % len(claims) if claims else seen[name]
-        claim = claims[number] if claims else KernelCall(name, name)
-        row = found.setdefault(
-            (name, number), KernelTime(claim.kernel, claim.layers, claim.number_type)
-        )
+        call = next(origins[name])
+        empty = KernelTime(call.kernel, call.layers, call.number_type, call.is_fallback)
+        row = found.setdefault((name, call.layers), empty)
         row.seconds += statistics.median(run[2 * i + 1] - run[2 * i] for run in runs[1:])
-        row.operations += claim.operations
+        row.calls += 1
+        row.operations += call.operations
         row.bytes += size
-        seen[name] += 1
     return list(found.values())
+
+
+def _origins(function: str, count: int, logged: list[KernelCall]) -> list[KernelCall]:
+    """What the `count` calls of a function were for. The slices of a batch repeat the list."""
+    if not logged:
+        return [KernelCall(function, function, is_fallback=True)]
+    if count % len(logged):
+        # Some are in a branch that was not taken, so a call may be for any of them.
+        layers = tuple(dict.fromkeys(name for call in logged for name in call.layers))
+        return [replace(logged[0], layers=layers)]
+    return logged
+
+
+def by_kind(times: Iterable[KernelTime]) -> dict[str, list[KernelTime]]:
+    """The slowest kind first. A kind is one of our kernels, or the fallback."""
+    kinds: dict[str, list[KernelTime]] = {}
+    for each in times:
+        kinds.setdefault(FALLBACK if each.is_fallback else each.kernel, []).append(each)
+    return dict(sorted(kinds.items(), key=lambda kind: -total_seconds(kind[1])))
+
+
+def total_seconds(times: Iterable[KernelTime]) -> float:
+    return sum(each.seconds for each in times)
+
+
+def fallback_share(times: Sequence[KernelTime]) -> float:
+    """Of the time in kernels. A model that only passes its input on has none."""
+    return total_seconds(x for x in times if x.is_fallback) / (total_seconds(times) or 1)

@@ -43,6 +43,8 @@ class KernelCall:
     weights: str = ""
     """A key of its first layer's, if they are constant."""
     weight_bytes: int = 0
+    is_fallback: bool = False
+    """Whether it has only the general schedule, for want of a kernel of ours."""
 
     @property
     def number_type(self) -> str:

@@ -13,6 +13,7 @@ from .spec import (
     has_definition,
     is_deterministic,
     is_standard,
+    kind_of,
     name_of,
     needed,
     opset_for,
@@ -22,23 +23,52 @@ from .spec import (
 
 
 def check_operators(model: ir.Model) -> None:
+    """Names at once every operator that is missing, or else the first node that is malformed."""
     nodes = list(_nodes(model.graph))
-    _check_importable(model, nodes)
+    missing: dict[str, list[str]] = {}
+    for node in _unimportable(model, nodes):
+        missing.setdefault(kind_of(node), []).append(name_of(node))
+    if missing:
+        listed = (f"{kind} ({', '.join(map(repr, names))})" for kind, names in missing.items())
+        raise Error(f"the model has operators that cannot be imported: {'; '.join(listed)}")
+    context = _context(model)
+    for node in nodes:
+        _check_node(node, opset_of(model), context)
+
+
+def faults(model: ir.Model) -> Iterator[tuple[ir.Node, str]]:
+    """Every node for which `check_operators` would refuse the model, with the reason."""
+    nodes, context = list(_nodes(model.graph)), _context(model)
+    missing = set(_unimportable(model, nodes))
+    for node in nodes:
+        if node in missing:
+            yield node, "cannot be imported: there is no converter for this operator"
+            continue
+        try:
+            _check_node(node, opset_of(model), context)
+        except Error as error:
+            yield node, str(error)
+
+
+def _context(model: ir.Model) -> onnx.checker.C.CheckerContext:
     context = onnx.checker.C.CheckerContext()
     with reported_as("cannot read the model's versions"):
         context.ir_version, context.opset_imports = model.ir_version, {"": opset_of(model)}
     if opset_of(model) > (newest := onnx.defs.onnx_opset_version()):
         raise Error(f"the model has opset {opset_of(model)}, and onnx knows {newest}: upgrade onnx")
-    for node in nodes:
-        context.opset_imports = {"": (opset := opset_for(node, opset_of(model)))}
-        with reported_as(f"cannot import {described(node)}"):
-            if node.op_type == "GroupNormalization":
-                pass  # The checker refuses its first version, which is deprecated.
-            elif node.op_type != "If":
-                onnx.checker.check_node(to_proto(node), context)
-            elif [len(body.outputs) for body in bodies(node)] != [len(node.outputs)] * 2:
-                raise ValueError("it needs two branches, each with as many outputs as it has")
-            _check_inputs(node, opset)
+    return context
+
+
+def _check_node(node: ir.Node, opset: int, context: onnx.checker.C.CheckerContext) -> None:
+    context.opset_imports = {"": (opset := opset_for(node, opset))}
+    with reported_as(f"cannot import {described(node)}"):
+        if node.op_type == "GroupNormalization":
+            pass  # The checker refuses its first version, which is deprecated.
+        elif node.op_type != "If":
+            onnx.checker.check_node(to_proto(node), context)
+        elif [len(body.outputs) for body in bodies(node)] != [len(node.outputs)] * 2:
+            raise ValueError("it needs two branches, each with as many outputs as it has")
+        _check_inputs(node, opset)
 
 
 def _check_inputs(node: ir.Node, opset: int) -> None:
@@ -57,11 +87,10 @@ def _nodes(graph: ir.Graph) -> Iterator[ir.Node]:
         yield node
 
 
-def _check_importable(model: ir.Model, nodes: list[ir.Node]) -> None:
-    """Name at once every operator that can be neither converted nor folded away."""
+def _unimportable(model: ir.Model, nodes: list[ir.Node]) -> Iterator[ir.Node]:
+    """Those that can be neither converted nor folded away."""
     variable = {v for graph in model.graphs() for v in graph.inputs if v.const_value is None}
     converted = {*CONVERTERS, *tvm_converters.ALLOWED, "If"}
-    missing: dict[str, list[str]] = {}
     for node in nodes:
         standard = is_standard(node)
         if standard and node.op_type in ("Shape", "Size"):
@@ -71,8 +100,4 @@ def _check_importable(model: ir.Model, nodes: list[ir.Node]) -> None:
             continue
         variable.update(node.outputs)
         if not (standard and node.op_type in converted) and not has_definition(node):
-            kind = node.op_type if standard else f"{node.domain}.{node.op_type}"
-            missing.setdefault(kind, []).append(name_of(node))
-    if missing:
-        listed = (f"{kind} ({', '.join(map(repr, names))})" for kind, names in missing.items())
-        raise Error(f"the model has operators that cannot be imported: {'; '.join(listed)}")
+            yield node

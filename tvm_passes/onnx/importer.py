@@ -23,6 +23,7 @@ from ..collector import collector_paused
 from ..errors import Error, reported_as
 from ..kernels.tir.open_sizes import BOUNDS, OpenSizes
 from ..relax.canonical.float16 import widen_float16
+from ..relax.names import name_values
 from ..relax.values import static_shape
 from ..signature import Signature
 from .constants import Evaluator
@@ -31,24 +32,12 @@ from .converters.dynamic import broadcast_inputs
 from .inference import Operand, empty_of, infer, typed
 from .node import Node, Value, as_expr, as_operand, is_same, unless
 from .size_formulas import followed
-from .spec import BROADCASTING, has_definition, needed, opset_for, opset_of, to_proto
+from .spec import BROADCASTING, has_definition, name_of, needed, opset_for, opset_of, to_proto
 
 
 @collector_paused()
 def to_relax(model: ir.Model, signature: Signature) -> tvm.IRModule:
-    importer = _Importer(opset_of(model))
-    with reported_as("cannot import the model"):
-        params = [relax.Var(p.name, relax.TensorType(p.shape, p.dtype)) for p in signature.inputs]
-        inputs = (value for value in model.graph.inputs if value.const_value is None)
-        for value, param, port in zip(inputs, params, signature.inputs, strict=True):
-            is_empty = 0 in (shape := port.guess())
-            importer.values[value] = np.zeros(shape, port.dtype) if is_empty else param
-        main = relax.Function(params, importer.builder.normalize(importer.body(model.graph)))
-        module = importer.builder.get()
-        if bounds := importer.open_sizes.bounds:
-            main = main.with_attr(BOUNDS, bounds)
-        module["main"] = main.with_attr("global_symbol", "main")
-        return widen_float16(importer.roundings)(module)
+    return Importer(opset_of(model)).module(model.graph, signature)
 
 
 def _packed(values: Sequence[Value]) -> relax.Expr:
@@ -90,7 +79,7 @@ def _check_window(node: Node) -> None:
         limits.check_shape(f"the padded input of {node}", padded)
 
 
-class _Importer:
+class Importer:
     def __init__(self, opset: int) -> None:
         self.opset, self.evaluator = opset, Evaluator(opset)
         self.builder = relax.BlockBuilder()
@@ -98,6 +87,24 @@ class _Importer:
         self.roundings: set[relax.Var] = set()
         self.open_sizes = OpenSizes()
         self.formulas: dict[relax.Expr, np.ndarray] = {}
+        self.params: list[relax.Var] = []
+
+    @reported_as("cannot import the model")
+    def module(self, graph: ir.Graph, signature: Signature) -> tvm.IRModule:
+        inputs = (value for value in graph.inputs if value.const_value is None)
+        for value, port in zip(inputs, signature.inputs, strict=True):
+            self.params.append(
+                param := relax.Var(port.name, relax.TensorType(port.shape, port.dtype))
+            )
+            is_empty = 0 in (shape := port.guess())
+            self.values[value] = np.zeros(shape, port.dtype) if is_empty else param
+        body = self.builder.normalize(self.body(graph))
+        main, module = relax.Function(self.params, body), self.builder.get()
+        if bounds := self.open_sizes.bounds:
+            main = main.with_attr(BOUNDS, bounds)
+        module["main"] = main.with_attr("global_symbol", "main")
+        layers = {name_of(node) for node in ir.traversal.RecursiveGraphIterator(graph)}
+        return name_values(layers)(widen_float16(self.roundings)(module))
 
     def value(self, value: ir.Value) -> Value:
         if value not in self.values:
@@ -107,21 +114,22 @@ class _Importer:
 
     def graph(self, graph: ir.Graph) -> list[Value]:
         for source in needed(graph):
-            inputs = [None if value is None else self.value(value) for value in source.inputs]
-            shared = self.builder, self.roundings, self.open_sizes, self.formulas
-            node = Node(source, inputs, opset_for(source, self.opset), *shared)
-            with reported_as(f"cannot import {node}"):
-                results = [*map(node.result, self.convert(node))]
-                results = followed(node, results, self.evaluator)
-            for result in results:
-                if isinstance(result, relax.Expr):
-                    limits.check_shape(
-                        f"the output of {node}", sizes := static_shape(result.ty) or ()
-                    )
-                    if min(sizes, default=0) < 0:
-                        raise node.error(f"would have an output of shape {sizes}")
-            self.values.update(zip(source.outputs, results, strict=False))
+            self.add(source)
         return [self.value(value) for value in graph.outputs]
+
+    def add(self, source: ir.Node) -> None:
+        inputs = [None if value is None else self.value(value) for value in source.inputs]
+        shared = self.builder, self.roundings, self.open_sizes, self.formulas
+        node = Node(source, inputs, opset_for(source, self.opset), *shared)
+        with reported_as(f"cannot import {node}"):
+            results = [*map(node.result, self.convert(node))]
+            results = followed(node, results, self.evaluator)
+        for result in results:
+            if isinstance(result, relax.Expr):
+                limits.check_shape(f"the output of {node}", sizes := static_shape(result.ty) or ())
+                if min(sizes, default=0) < 0:
+                    raise node.error(f"would have an output of shape {sizes}")
+        self.values.update(zip(source.outputs, results, strict=False))
 
     def convert(self, node: Node) -> Sequence[Value]:
         op = node.source.op_type
@@ -174,6 +182,8 @@ class _Importer:
         graph = ir.from_proto(model).graph
         if any(inner.op_type == proto.op_type for inner in graph):
             raise node.error(f"cannot be imported in opset {self.opset}")
+        for inner in ir.traversal.RecursiveGraphIterator(graph):
+            inner.name = name_of(node.source)
         given = dict(zip(proto.input, node.values, strict=False))
         self.values.update((value, given[value.name]) for value in graph.inputs)
         results = dict(zip(filter(None, proto.output), self.graph(graph), strict=True))

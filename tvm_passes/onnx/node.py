@@ -209,7 +209,7 @@ class Node:
 
     def let(self, expr: relax.Expr) -> relax.Expr:
         """`expr` bound to a variable, so that it has a type and can be used in several places."""
-        return self.builder.emit(expr) if isinstance(expr, relax.Call) else expr
+        return self.emit(expr) if isinstance(expr, relax.Call) else expr
 
     def compute(
         self, name: str, shape: Sequence[Dim], element: Callable[..., Expr], *inputs: relax.Expr

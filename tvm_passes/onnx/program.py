@@ -43,14 +43,14 @@ class OnnxProgram:
         report = rewrite_batch_norms(model, ValueInfo(model, signature), options)
         module = to_relax(model, signature)
         if self._has_exact_outputs:
-            _check_outputs(self._model.graph, module["main"].ret_ty)
+            check_outputs(self._model.graph, module["main"].ret_ty)
         return module, report
 
     def why_rows_mix(self, signature: Signature, batched: Collection[str]) -> str | None:
         return why_rows_mix(self._model, signature, batched)
 
 
-def _check_outputs(graph: ir.Graph, result: Any) -> None:
+def check_outputs(graph: ir.Graph, result: Any) -> None:
     types = result.fields if isinstance(result, tvm.ir.TupleType) else [result]
     for output, ty in zip(graph.outputs, types, strict=True):
         if output.dtype is None or output.shape is None or (sizes := static_shape(ty)) is None:

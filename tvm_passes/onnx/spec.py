@@ -52,6 +52,11 @@ def is_standard(node: ir.Node) -> bool:
     return node.domain in _DEFAULT_DOMAIN
 
 
+def kind_of(node: ir.Node) -> str:
+    """Its type, after its domain unless that is the standard one."""
+    return node.op_type if is_standard(node) else f"{node.domain}.{node.op_type}"
+
+
 def bodies(node: ir.Node) -> list[ir.Graph]:
     return [a.value for a in node.attributes.values() if a.type == ir.AttributeType.GRAPH]
 

@@ -31,19 +31,24 @@ from .claim.symbolic import claim_symbolic
 from .claim.write import claim
 from .graph import functions
 from .lower.concat_views import share_memory
-from .lower.fallback import fuse_ops, keep_scalars, schedule_rest
+from .lower.fallback import fuse_ops, has_schedule, keep_scalars, schedule_rest
 from .lower.host import share_with_host
 from .lower.memory import plan_memory
+from .lower.origins import Origins
 from .lower.target_workarounds import work_around_faults
 from .lower.wide_sums import widen_sums
+from .names import name_values, names_in
 from .op_names import AVERAGE_POOLS, CONVS, MAX_POOLS, TRANSPOSED_CONVS
 from .values import static_shape
 
 Phases = dict[str, list[tvm.transform.Pass]]
 
 
-def _phases(target: Target, backend: Backend, log: list[KernelCall], may_share: bool) -> Phases:
+def _phases(
+    target: Target, backend: Backend, log: list[KernelCall], may_share: bool, layers: set[str]
+) -> Phases:
     """From after the BatchNorms to a list of allocations and kernel calls."""
+    origins = Origins(layers)
     tvms, default = relax.transform, PHASES[target.kind.name]
     cpu = backend.device if isinstance(backend.device, Machine) else None
     return {
@@ -55,6 +60,7 @@ def _phases(target: Target, backend: Backend, log: list[KernelCall], may_share: 
             keep_quantized(cpu.quantized_dtype if cpu else None),
             widen_float16(),
             tvms.CanonicalizeBindings(),
+            name_values(layers),
         ],
         "claim": [
             *([slice_batches(cpu)] if cpu else []),
@@ -71,7 +77,8 @@ def _phases(target: Target, backend: Backend, log: list[KernelCall], may_share: 
             tvms.LegalizeOps(),
             tvms.AnnotateTIROpPattern(),
             tvms.FoldConstant(),
-            fuse_ops(),
+            name_values(layers),
+            fuse_ops(origins),
             tvms.FuseTIR(),
             tvms.DeadCodeElimination(),
         ],
@@ -80,6 +87,7 @@ def _phases(target: Target, backend: Backend, log: list[KernelCall], may_share: 
             *default.dataflow_lower_passes(target),
             *([share_memory()] if cpu and may_share else []),
             tvms.DeadCodeElimination(),
+            origins.log_calls(log, has_schedule),
             schedule_rest(backend),
             *([work_around_faults(target)] if cpu else []),
         ],
@@ -111,6 +119,7 @@ class Pipeline:
         self.report = Report()
         self.shape_warnings: tuple[str, ...] = ()
         self.calls: list[KernelCall] = []
+        """Those that the claim wrote, and then all the others."""
 
     @keeping_errors()
     def transform_module(self, module: tvm.IRModule, _: tvm.transform.PassContext) -> tvm.IRModule:
@@ -120,6 +129,7 @@ class Pipeline:
                 f"the pipeline has kernels for llvm and cuda only, not {target.kind.name}; "
                 "run FoldBatchNorm and LowerBatchNorm before TVM's own pipeline instead"
             )
+        layers = names_in(module)
         module = fold_constants()(module)
         module, report = rewrite_batch_norms(module, self._options)
         self.report, self.shape_warnings = report, ()
@@ -127,7 +137,7 @@ class Pipeline:
         may_share = not any(contains(f, Call, _aliases) for f in module.functions.values())
         self._after_phase("import", module)
         self.calls = []
-        phases = _phases(target, self._backend_for(target), self.calls, may_share)
+        phases = _phases(target, self._backend_for(target), self.calls, may_share, layers)
         if not self._for_bundle:
             phases["memory"] = _for_virtual_machine(target, has_branches)
         with target:

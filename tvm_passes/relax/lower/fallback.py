@@ -19,6 +19,7 @@ from ...kernels.te import calls
 from ...kernels.tir.open_sizes import BOUNDS
 from ..constants import to_relax
 from ..graph import Graph, module_pass, own_functions, rule_pass, tidied, with_defaults
+from .origins import Origins
 
 KERNEL = "tvm_passes.kernel"
 """An attribute of a plain function: the key of the spec of a kernel that computes the same or,
@@ -60,7 +61,7 @@ def _with_vectors(graph: Graph, var: relax.Var) -> relax.Expr | None:
     return y if var.ty.ndim else relax.op.reshape(y, ())
 
 
-def fuse_ops() -> tvm.transform.Pass:
+def fuse_ops(origins: Origins) -> tvm.transform.Pass:
     """TVM's default of 256 operators to a fusion makes expressions too deep to rewrite."""
 
     def transform(module: tvm.IRModule) -> tvm.IRModule:
@@ -68,7 +69,9 @@ def fuse_ops() -> tvm.transform.Pass:
             module = tir.transform.prim_func_pass(_alone_with_formulas, opt_level=0)(module)
         module = _apart_at_new_sizes(module)
         with with_defaults({"relax.FuseOps.max_depth": 32}):
-            return relax.transform.FuseOps(fuse_opt_level=1)(module)
+            fused = relax.transform.FuseOps(fuse_opt_level=1)(module)
+        origins.note_fusion(module, fused)
+        return fused
 
     return module_pass("FuseOps", transform)
 
@@ -101,6 +104,11 @@ def _apart_at_new_sizes(module: tvm.IRModule) -> tvm.IRModule:
         if contains(function, relax.MatchCast)
     }
     return relax.transform.CanonicalizeBindings()(tidied(module, changed)) if changed else module
+
+
+def has_schedule(func: PrimFunc) -> bool:
+    """Whether `schedule_rest` does better for it than the fallback."""
+    return KERNEL in func.attrs or bool(func.attrs.get("tirx.is_scheduled"))
 
 
 def schedule_rest(backend: Backend) -> tvm.transform.Pass:
