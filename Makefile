@@ -7,7 +7,7 @@ PYTEST := pytest -q -n 2 --dist worksteal
 
 .PHONY: demo test test-tools test-relax test-cuda test-relay lint wheel-check
 .PHONY: bench bench-int8 bench-quantize bench-scaling bench-kernels bench-symbolic bench-folding
-.PHONY: bench-relay bench-bundle bench-estimates bench-float16 bench-service gpu
+.PHONY: bench-relay bench-bundle bench-estimates bench-float16 bench-service bench-hybrids gpu
 
 demo: .venv/installed
 	$(BIN)/tvm-passes demo
@@ -36,6 +36,10 @@ lint: .venv/installed-dev
 
 bench: .venv/installed-peers
 	$(BIN)/python benchmarks/models.py $(ARGS)
+
+bench-hybrids: .venv/installed-peers .venv/installed-dev
+	$(BIN)/pip install --quiet timm transformers $(TORCH)
+	$(BIN)/python benchmarks/models.py --default hybrids $(ARGS)
 
 bench-int8: .venv/installed-peers
 	$(BIN)/python benchmarks/int8.py $(ARGS)
