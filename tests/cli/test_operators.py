@@ -69,8 +69,6 @@ def test_every_refusal_is_listed_and_the_operators_between_them_are_examined(exp
     model = g.model(g.op("Mystery", g.op("Cos", y), domain="vendor"))
     said = explained(model)
     reasons = {(r["name"], r["op_type"]): r["reason"] for r in said["refused"]}
-        zip(listed(said["refused"]), (r["reason"] for r in said["refused"]), strict=True)
-    )
     assert reasons.keys() == {
         *(("pad1", "Pad"), ("pad2", "Pad"), ("relu1", "Relu")),
         *(("[red]\x1b[2J", "vendor.Mystery"), ("mystery1", "vendor.Mystery")),

@@ -30,10 +30,10 @@ class Findings:
     """What the lists may lack, and why."""
 
     def to_dict(self) -> dict[str, Any]:
-        fallbacks = self.fallbacks and [asdict(x) | {"kernel": k} for x, k in self.fallbacks]
+        fallbacks = [asdict(x) | {"kernel": kernel} for x, kernel in self.fallbacks or ()]
         return {
             "refused": [asdict(x) | {"reason": reason} for x, reason in self.refused.items()],
-            "fallbacks": fallbacks,
+            "fallbacks": None if self.fallbacks is None else fallbacks,
             "undetermined": self.undetermined,
         }
 

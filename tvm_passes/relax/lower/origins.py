@@ -34,7 +34,8 @@ class Origins:
 
     def note_fusion(self, before: tvm.IRModule, after: tvm.IRModule) -> None:
         for caller, function in own_functions(before):
-            values, names = _Values(after), defaultdict(deque)
+            values = _Values(after)
+            names: dict[int, deque[str]] = defaultdict(deque)
             for binding, parts in values.of(function):
                 for part in parts:
                     names[part].append(str(binding.var.name))
