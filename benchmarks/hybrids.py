@@ -1,6 +1,7 @@
 """Write networks with attention or layer norm as ONNX files: timm's, and Whisper's encoder."""
 
 import argparse
+import sys
 import warnings
 from pathlib import Path
 from typing import Any
@@ -42,9 +43,11 @@ def _from_timm(name: str) -> tuple[Any, tuple[int, ...]]:
 
 def _whisper() -> tuple[Any, tuple[int, ...]]:
     """With OpenAI's weights, for 30 seconds of sound."""
+    # transformers would take our kernels.py for its optional package of that name.
+    sys.modules.setdefault("kernels", None)
     from transformers import WhisperModel
 
-    encoder = WhisperModel.from_pretrained("openai/whisper-tiny").encoder
+    encoder = WhisperModel.from_pretrained("openai/whisper-tiny", use_kernels=False).encoder
     encoder.register_forward_hook(lambda _, __, result: result.last_hidden_state)
     return encoder, (1, encoder.config.num_mel_bins, 2 * encoder.config.max_source_positions)
 
