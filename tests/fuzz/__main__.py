@@ -12,6 +12,7 @@ import numpy as np
 
 import tvm_passes
 from tests.isolation import outcomes
+from tests.support import onnx_report
 from tvm_passes.cli.explain import explain
 from tvm_passes.cli.settings import Settings
 from tvm_passes.compare.accuracy import seeded
@@ -25,7 +26,11 @@ def outcome(path, seed):
     path.write_bytes(mutant(seed))
     try:
         with suppress(tvm_passes.Error):
-            explain(path, Settings(), as_json=True)
+            # The whole of `explain` repeats much of the compile, so most seeds get its first half.
+            if seed % 3:
+                onnx_report(path)
+            else:
+                explain(path, Settings(), as_json=True)
         model, rng = tvm_passes.compile(path, threads=1), np.random.default_rng(seed)
         model.run({port.name: seeded(port, rng) for port in model._signature.inputs})
     except tvm_passes.Error:

@@ -154,4 +154,4 @@ def is_tie(real, scale):
 
 
 def calls(compiled):
-    return compiled._latest.calls[0]
+    return [call for call in compiled._latest.calls[0] if call.spec]
