@@ -133,5 +133,11 @@ def _unshared_vectors(loop: Any) -> Any:
         varies = is_index and any(var.same_as(loop.loop_var) for var in nodes_of(node, tir.Var))
         return type(node)(opaque(node.a), node.b) if varies else node
 
+    def unshared_mask(select: Any) -> Any:
+        mask = map_nodes(select.condition, (tir.LT, tir.LE, tir.GT, tir.GE, tir.EQ), unshared)
+        return tir.Select(mask, select.true_value, select.false_value)
+
+    if loop.kind != tir.ForKind.VECTORIZED:
+        return loop
     not_linear = (tir.Min, tir.Max, tir.FloorDiv, tir.FloorMod)
-    return map_nodes(loop, not_linear, unshared) if loop.kind == tir.ForKind.VECTORIZED else loop
+    return map_nodes(map_nodes(loop, not_linear, unshared), tir.Select, unshared_mask)
