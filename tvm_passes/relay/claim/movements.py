@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from tvm import relay
 
-from ...kernels.specs import Array, Pad, Remap, Shape
+from ...kernels.specs import Array, Pad, Remap, Shape, View
 from ...kernels.specs.source import REPEATING_MODES, Repeat
 from ...sizes import ceil_div
 from ..graph import Expr, Graph, ints, operator
@@ -64,6 +64,8 @@ class Mover:
     cuts: Sequence[int] = ()
     """The channels at which it cuts or joins."""
     concat_axis: int | None = None
+    view: View | None = None
+    """If it is a slice."""
 
 
 def concat(call: relay.Call, parts: Sequence[Array]) -> Mover:
@@ -89,7 +91,8 @@ def _slice(x: Array, stored: Sequence[range]) -> Mover:
         return relay.strided_slice(xs[0], *map(list, zip(*cuts, strict=True)), axes=axes)
 
     # A slice that skips channels cuts after each one.
-    return Mover(write, [kept[1].start, *[1] * (kept[1].step > 1)])
+    cuts = [kept[1].start, *[1] * (kept[1].step > 1)]
+    return Mover(write, cuts, view=View.slicing(x.shape, dict(enumerate(kept))))
 
 
 def resize(call: relay.Call, x: Array) -> Mover | None:

@@ -3,6 +3,7 @@ it in different shapes or layouts."""
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterator
 
 from tvm import relay
@@ -20,6 +21,8 @@ class Nodes:
         self.graph, self.backend, self.has_views = graph, backend, has_views
         self.computed: dict[Expr, Node] = {}
         """For each operator that is read, the node that has its value as Relay stores it."""
+        self.aliases: dict[Expr | None, list[Node]] = defaultdict(list)
+        """The nodes that have the same value in another shape or layout."""
         self._all: list[Node] = []
         self._others: dict[tuple[Expr, Array], Node] = {}
         self._helpers: set[Node] = set()
@@ -31,8 +34,10 @@ class Nodes:
 
     def helper(self, node: Node) -> Node:
         """Add a node that is for no operator of the function's. Its origin has its elements, in the
-        order in which it stores them, for the case that the planner leaves it to Relay."""
+        order in which it stores them, for the case that the planner leaves it to Relay. An anchor
+        always gets its kernel, and so needs none."""
         self._helpers.add(node)
+        self.aliases[node.origin].append(node)
         self._all.append(node)
         return node
 

@@ -93,7 +93,7 @@ def claim_all(module: tvm.IRModule, backend: Backend, choice: Choice) -> tvm.IRM
         nodes = reader.nodes.in_order()
         steps = plan(nodes, backend, epilogues_only=not has_views, has_views=has_views)
         writer = Writer(graph, backend, reader.movers, own_copies=has_views)
-        return writer.function(steps, reader.nodes.computed)
+        return writer.function(steps, reader.nodes)
 
     def is_anchor(x: Expr) -> bool:
         kinds = (*layers.LAYERS, *POOLS, *ROW_OPERATORS)

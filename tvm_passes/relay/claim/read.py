@@ -18,7 +18,7 @@ from ...kernels.specs import InstanceNorm, Window
 from ...kernels.specs.pool import POOL_DTYPES, adaptive_axes, pool_spec, sliding_axes
 from ..graph import Expr, Graph, dtype, ints, operator, padding
 from ..lift import POOLS
-from . import layers, movements, operators, products, rows, terms, views
+from . import layers, movements, operators, products, resizes, rows, terms, views
 from .layouts import channels_last, is_static, laid_out, plain, stored_shape
 from .movements import PADS, RESIZES, Mover
 from .nodes import Nodes
@@ -89,6 +89,8 @@ class Reader:
             return rows.softmax(nodes, expr)
         if kind in rows.REDUCTIONS:
             return rows.reduction(nodes, expr)
+        if kind in RESIZES and (resize := resizes.linear(nodes, expr)):
+            return resize
         remap = self._remap(expr) if kind in (*PADS, *RESIZES) else None
         return remap or self._movement(expr) or self._view(expr)
 
@@ -158,9 +160,9 @@ class Reader:
             mover = movements.MOVEMENTS[kind](expr, inputs[0].array)
         if not mover:
             return None
-        view = None if is_last or kind == "transpose" else views.view_of(self.graph, expr)
         array = nodes.like(expr, is_last != (kind == "transpose"))
-        self.movers[node := Node(expr, array, inputs, Movement(inputs, mover.cuts, view))] = mover
+        op = Movement(inputs, mover.cuts, mover.view, joins=mover.concat_axis)
+        self.movers[node := Node(expr, array, inputs, op)] = mover
         return node
 
     def _view(self, expr: Expr) -> Node | None:

@@ -17,11 +17,12 @@ from ...fusion.graph import Node
 from ...fusion.steps import Argument, Launch, Move, Relayout, Reshape, Step, Tensor
 from ...kernels.backends import Backend
 from ...kernels.packing import Packing
-from ...kernels.specs import Array, Copy, Shape, Source, View
+from ...kernels.specs import Array, Copy, Shape, Source
 from ..graph import Current, Expr, Graph, operator, rewritten, sizes, to_relay
 from . import concat, operators
 from .layouts import layout_of
 from .movements import Mover
+from .nodes import Nodes
 
 
 class Writer:
@@ -36,10 +37,7 @@ class Writer:
         self._steps: dict[Tensor, Launch | Move | Relayout | Reshape] = {}
         """By their results."""
 
-    def function(
-        self, steps: Sequence[Step], computed: Mapping[Expr, Node]
-    ) -> relay.Function | None:
-        """`computed` has the node for each expression that was read."""
+    def function(self, steps: Sequence[Step], nodes: Nodes) -> relay.Function | None:
         made = [step for step in steps if isinstance(step, Launch | Move)]
         if not made:
             return None
@@ -47,10 +45,11 @@ class Writer:
         results = defaultdict(list)
         for step in self._with_concats_in_place(made):
             self._steps[step.result], node = step, step.result.node
-            results[node.absorbed[0] if node.origin is None else node].append(step.result)
+            results[node.absorbed[0] if node.origin is None and node.absorbed else node].append(step.result)
         copies = (x for x in self.graph.inputs if operator(x) == "layout_transform")
         new = {x: partial(_copy, x) for x in copies}
-        new |= {x: partial(self._write, node, results) for x, node in computed.items()}
+        for x, node in nodes.computed.items():
+            new[x] = partial(self._write, node, nodes.aliases[x], results)
         return rewritten(self.graph, new)
 
     def _with_concats_in_place(self, steps: list[Launch | Move]) -> list[Launch | Move]:
@@ -84,18 +83,21 @@ class Writer:
         return list(result.values())
 
     def _write(
-        self, node: Node, results: Mapping[Node, Sequence[Tensor]], current: Current
+        self,
+        node: Node,
+        aliases: Sequence[Node],
+        results: Mapping[Node, Sequence[Tensor]],
+        current: Current,
     ) -> Expr | None:
         """The node's value in Relay's own layout, or None if no step puts it there. The `results`
         of its kernels are written now in any case, so that `_value` never recurses far."""
-        # A layer that was read in another shape is a view of a node with the same origin.
-        shaped = [x for x in node.inputs if isinstance(node.op, View) and x.origin == node.origin]
-        for result in (result for x in (*shaped, node) for result in results.get(x, ())):
+        inputs = [x for x in aliases if x in node.inputs]
+        for result in (result for x in (*inputs, node) for result in results.get(x, ())):
             self._value(result, current)
-        for x in node, *shaped:
+        for x in node, *aliases:
             if (own := Tensor(x, x.array)) in self._steps:
-                y = self._value(own, current)
-                return y if x is node else relay.reshape(y, node.array.stored_shape)
+                y, shape = self._value(own, current), node.array.stored_shape
+                return y if x.array.stored_shape == shape else relay.reshape(y, shape)
         return None
 
     def _step(self, step: Launch | Move | Relayout | Reshape, current: Current) -> Expr:
