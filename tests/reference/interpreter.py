@@ -69,6 +69,17 @@ def softmax(x, axis=-1):
     return powers / powers.sum(axis, keepdims=True)
 
 
+def attention(q, k, v, mask=None, is_causal=0, scale=None):
+    """Of tensors that have an axis for the heads. Keys and values may have fewer heads."""
+    k, v = (x.repeat(q.shape[1] // x.shape[1], 1) for x in (k, v))
+    scores = q @ k.mT * (q.shape[-1] ** -0.5 if scale is None else scale)
+    if mask is not None:
+        scores = np.where(mask, scores, -np.inf) if mask.dtype == bool else scores + mask
+    if is_causal:
+        scores = np.where(np.tri(*scores.shape[-2:], dtype=bool), scores, -np.inf)
+    return np.where(np.isneginf(scores).all(-1, keepdims=True), 0, softmax(scores)) @ v
+
+
 def local_response_norm(x, size, alpha=1e-4, beta=0.75, bias=1):
     near = (x[:, max(c - (size - 1) // 2, 0) : c + size // 2 + 1] for c in range(x.shape[1]))
     return x / (bias + alpha / size * np.stack([(part**2).sum(1) for part in near], 1)) ** beta
@@ -126,6 +137,7 @@ def _reduction(function):
 OPERATORS = {
     "Abs": np.abs,
     "Add": np.add,
+    "Attention": attention,
     "AveragePool": windows.average_pool,
     "BatchNormalization": batch_norm,
     "Cast": lambda x, to: x,
@@ -141,6 +153,7 @@ OPERATORS = {
     "Elu": lambda x, alpha=1: np.where(x < 0, alpha * np.expm1(x), x),
     "Erf": np.vectorize(math.erf),
     "Exp": np.exp,
+    "Expand": lambda x, sizes: x * np.ones(sizes),
     "Flatten": lambda x, axis=1: x.reshape(math.prod(x.shape[:axis]), -1),
     "Gather": lambda x, indices, axis=0: x.take(indices, axis),
     "Gelu": lambda x: x * (1 + np.vectorize(math.erf)(x / math.sqrt(2))) / 2,
@@ -152,6 +165,7 @@ OPERATORS = {
     "HardSwish": lambda x: x * np.clip(x + 3, 0, 6) / 6,
     "Identity": lambda x: x,
     "InstanceNormalization": instance_norm,
+    "IsNaN": np.isnan,
     "LRN": local_response_norm,
     "LSTM": recurrent.lstm,
     "LayerNormalization": layer_norm,
@@ -168,6 +182,7 @@ OPERATORS = {
     "QuantizeLinear": quantize,
     "RMSNormalization": rms_norm,
     "RNN": recurrent.rnn,
+    "Reciprocal": np.reciprocal,
     "ReduceL2": _reduction(lambda x, *axes, **options: np.sqrt((x * x).sum(*axes, **options))),
     "ReduceMax": _reduction(np.max),
     "ReduceMean": _reduction(np.mean),
@@ -189,6 +204,7 @@ OPERATORS = {
     "Tile": np.tile,
     "Transpose": lambda x, perm: x.transpose(perm),
     "Unsqueeze": lambda x, axes: np.expand_dims(x, tuple(axes)),
+    "Where": np.where,
 }
 
 

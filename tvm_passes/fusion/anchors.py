@@ -109,12 +109,12 @@ def product(a: Array, b: Array, result: Array) -> Anchor:
 
 
 def attention(
-    dtype: str, views: Sequence[View], frame: View, scores: Scores, zeroes_nan: bool
+    dtype: str, views: Sequence[View], frame: View, scores: Scores, zeroes: str
 ) -> Anchor:
     """`views` give the queries, the keys and the values, and `frame` the result."""
     queries, keys, values = (Source.of(Array(view.shape, dtype)) for view in views)
     same = Formula.keeping(dtype)
-    spec = Attention(queries, keys, values, same, same, frame.shape[0], zeroes_nan)
+    spec = Attention(queries, keys, values, same, same, frame.shape[0], zeroes)
     return Anchor(spec, frames=[*views, frame], scores=scores)
 
 

@@ -11,6 +11,7 @@ from collections.abc import Mapping, Sequence
 from ..kernels.specs import FLOATS, MatMul, RowNorm, View, widened
 from . import anchors, frames
 from .graph import Anchor, Node, Scores, Unclaimed, operands
+from .masked_rows import Zeroing, zeroing
 
 _MOST_OPERATORS = 12
 """In a row, between the first product and the softmax."""
@@ -38,26 +39,27 @@ def _is_unclaimed(node: object, name: str) -> bool:
     return isinstance(node, Node) and isinstance(node.op, Unclaimed) and node.op.name == name
 
 
-def _to_softmax(node: Node, is_transposed: bool) -> tuple[Path, bool] | None:
-    """From the second product's weights back to the softmax, which is last. Also whether the model
-    makes a weight 0 if it is NaN, as PyTorch does for a row that is all masked."""
-    path, zeroes_nan = Path(), False
+def _to_softmax(node: Node, is_transposed: bool) -> tuple[Path, dict[Node, Zeroing]] | None:
+    """From the second product's weights back to the softmax, which is last. Also the operators on
+    the way that make some rows 0."""
+    path, zeroings = Path(), dict[Node, Zeroing]()
     while not _has_spec(node, RowNorm):
         path[node] = is_transposed
         if (transposes := _transposes(node)) is not None:
             node, is_transposed = node.inputs[0], is_transposed != transposes
         elif (casts := operands(node, "cast")) and node.array.dtype in FLOATS:
             (node,) = casts
-        elif isinstance(node.op, Unclaimed) and node.op.name == "where":
-            test, zero, x = node.op.args
-            if not _is_unclaimed(test, "isnan") or zero != 0 or test.inputs != [x]:
-                return None
-            path[test], node, zeroes_nan = is_transposed, x, True
+        elif found := zeroing(node, len(node.array.shape) - 1 - is_transposed):
+            path |= dict.fromkeys(found.members, is_transposed)
+            zeroings[node], node = found, found.weights
         else:
+            return None
+        # A test of the scores says nothing of the weights unless they are the softmax itself.
+        if any(x.rows == "masked" and not _has_spec(x.weights, RowNorm) for x in zeroings.values()):
             return None
     spec, axis = node.op.spec, len(node.array.shape) - 1 - is_transposed  # type: ignore[union-attr]
     is_softmax = isinstance(spec, RowNorm) and (spec.name, spec.axes) == ("softmax", (axis,))
-    return (path | {node: is_transposed}, zeroes_nan) if is_softmax else None
+    return (path | {node: is_transposed}, zeroings) if is_softmax and len(zeroings) < 2 else None
 
 
 def _to_product(node: Node, is_transposed: bool, product: list[Node], depth: int = 0) -> Path:
@@ -97,13 +99,13 @@ def _claim(node: Node, is_transposed: bool, users: Mapping[Node, Sequence[Node]]
     batch = node.array.shape[:-2]
     if weights.array.shape[:-2] != batch or not (found := _to_softmax(weights, is_transposed)):
         return False
-    after, zeroes_nan = found
+    after, zeroings = found
     softmax, first = [*after][-1], list[Node]()
     if not (before := _to_product(root := softmax.inputs[0], after[softmax], first)):
         return False
     (product,), inside = first, {**before, **after}
     are_private = all(not x.escapes and {*users[x]} <= {*inside, node} for x in inside)
-    types = {widened(x.array.dtype) for x in (node, *inside) if x.array.dtype != "bool"}
+    types = {widened(x.array.dtype) for x in (node, *inside) if x.array.dtype in FLOATS}
     if not are_private or len(types) > 1 or values in inside:
         return False
 
@@ -115,6 +117,15 @@ def _claim(node: Node, is_transposed: bool, users: Mapping[Node, Sequence[Node]]
             framed = view.then(_frame(member, before[member]))
             if not framed or x in inside or read.setdefault(x, framed) != framed:
                 return False
+    zeroes, flags = "", None
+    for where, (zeroes, _, test, _) in zeroings.items():
+        if zeroes == "flagged":
+            view = View.broadcasting(test.array.shape, where.array.shape)
+            framed = view.then(_frame(where, after[where]))
+            if not framed or test in inside or read.setdefault(flags := test, framed) != framed:
+                return False
+            # Such a row gets even weights, which are finite, and the kernel multiplies it by 0.
+            members.append(root := Node(None, root.array, [test, root], ("where", test, 0.0, root)))
     for member in members:
         if isinstance(member.op, Unclaimed):
             member.op = ("where", *member.op.args)
@@ -125,9 +136,9 @@ def _claim(node: Node, is_transposed: bool, users: Mapping[Node, Sequence[Node]]
         frames.matrices(keys.array.shape, product.array.shape[:-2], not before[product]),
         frames.matrices(values.array.shape, batch, is_transposed),
     ]
-    scores = Scores(root, members, product, read)
+    scores = Scores(root, members, product, read, flags)
     result = frames.product(node.array.shape, is_transposed)
-    node.op = anchors.attention(node.array.dtype, views, result, scores, zeroes_nan)
+    node.op = anchors.attention(node.array.dtype, views, result, scores, zeroes)
     node.inputs = [queries, keys, values, *read]
     node.absorbed = [y for x in inside for y in (x, *x.absorbed)]
     return True

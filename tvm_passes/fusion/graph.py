@@ -25,6 +25,8 @@ class Scores(NamedTuple):
     product: Node
     operands: Mapping[Any, View]
     """The nodes that they read, each as `[batch, queries, keys]`."""
+    flags: Node | None = None
+    """One of those, which is true for each query whose weights the model makes 0."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,7 +54,8 @@ class Unclaimed:
     """An operator that is left to the IR, unless it is part of a norm or of an attention."""
 
     name: str
-    """"sum", "mean", "max" or "variance", with `axes`; or "isnan" or "where", with `args`."""
+    """"sum", "mean", "max" or "variance", with `axes`. With `args`: "where", or a part of its
+    test, which is "isnan", "equal", "logical_not" or "astype" of a bool."""
     args: Sequence[Any] = ()
     axes: tuple[int, ...] = ()
 

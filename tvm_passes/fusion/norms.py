@@ -53,7 +53,7 @@ def _reduction(node: Any) -> tuple[str, Node, tuple[int, ...]] | None:
     return (kind, x, axes) if shape == kept else None
 
 
-def _reduced(node: Any, kind: str) -> Rows | None:
+def reduced(node: Any, kind: str) -> Rows | None:
     found = _reduction(node)
     return Rows(*found[1:]) if found and found[0] == kind else None
 
@@ -65,9 +65,9 @@ def _mean(node: Any) -> Rows | None:
         if not isinstance(terms[1], float) or not terms[1]:
             return None
         factor, node = factor * terms[1] ** (1 if node.op[0] == "multiply" else -1), terms[0]
-    if rows := _reduced(node, "sum"):
+    if rows := reduced(node, "sum"):
         factor *= rows.length
-    rows = rows or _reduced(node, "mean")
+    rows = rows or reduced(node, "mean")
     tolerance = 1e-15 if rows and rows.x.array.dtype == "float64" else _ROUNDING
     return rows if math.isclose(factor, 1, rel_tol=tolerance) else None
 
@@ -100,7 +100,7 @@ def _variance(node: Any) -> Rows | None:
     if terms := operands(difference, "subtract"):
         squares, rows = _mean_square(terms[0]), _mean(_squared(terms[1]))
         return rows if squares and rows and Rows.of(*squares) == Rows.of(*rows) else None
-    return _reduced(node, "variance")
+    return reduced(node, "variance")
 
 
 def _power(node: Any, exponent: float) -> Any:
@@ -138,7 +138,7 @@ def _norm(x: Any, moment: Any) -> tuple[str, Rows, float] | None:
 def _l2_norm(x: Any, length: Any) -> tuple[str, Rows, float] | None:
     """`x / max(sqrt(sum(x * x)), epsilon)`."""
     length, least = operands(length, "at_least") or (length, 0.0)
-    rows = _reduced(_power(length, 0.5), "sum")
+    rows = reduced(_power(length, 0.5), "sum")
     if not rows or not isinstance(least, float) or not (squared := _squared(rows.x)):
         return None
     rows = Rows(squared, rows.axes)
@@ -147,9 +147,9 @@ def _l2_norm(x: Any, length: Any) -> tuple[str, Rows, float] | None:
 
 def _softmax(power: Any, total: Any) -> tuple[str, Rows, float] | None:
     """Without the maximum taken off, it would overflow where the kernel does not."""
-    sums, (shifted,) = _reduced(total, "sum"), operands(power, "exp") or (None,)
+    sums, (shifted,) = reduced(total, "sum"), operands(power, "exp") or (None,)
     x, top = operands(shifted, "subtract") or (None, None)
-    rows = _reduced(_unbroadcast(top), "max")
+    rows = reduced(_unbroadcast(top), "max")
     is_match = rows and sums and _is_of(rows, x) and sums == (power, rows.axes)
     return ("softmax", rows, 0) if rows and is_match else None
 

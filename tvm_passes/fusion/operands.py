@@ -261,10 +261,13 @@ class Reader:
             spec = MatMul(sources[0], sources[1], epilogue, spec.heads)
             return Reading(spec, before, after, anchor, frame)
         assert anchor.scores
-        root, members, product, read = anchor.scores
+        root, members, product, read, flags = anchor.scores
         scores, bias = _formula(root, members, product, lambda x: self._framed(x, read[x]))
         queries, keys, values = sources
-        spec = Attention(queries, keys, values, scores, epilogue, spec.heads, spec.zeroes_nan)
+        spec = Attention(queries, keys, values, scores, epilogue, spec.heads, spec.zeroes)
+        if flags:
+            tensor, array = self._framed(flags, read[flags])
+            spec, bias = replace(spec, flags=array), [*bias, tensor]
         return Reading(spec, before + bias, after, anchor, frame)
 
     def _largest(self, x: Node, prologue: Sequence[Node]) -> Seen:
@@ -350,9 +353,8 @@ class Reader:
         source, before = self._source(x, fusion.prologue, frame)
         if axis < len(shape) - 1 or fusion.is_read_by_kernels:
             return Reading(Copy(source, lanes), before, frame=frame)
-        return Reading(
-            Copy(source, lanes, placement=written(x.array, frame, lanes).placement), before
-        )
+        plain = written(Array(shape, x.array.dtype), frame, lanes)
+        return Reading(Copy(source, lanes, placement=plain.placement), before)
 
 
 def _distinct(seen: Seen) -> int:

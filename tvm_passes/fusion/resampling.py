@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import numpy as np
 
-from ..kernels.specs import View
+from ..kernels.specs import FLOATS, View
 from . import anchors
 from .graph import Movement, Node, operands
 
@@ -47,16 +48,19 @@ def claim_roll(node: Node) -> None:
     """A concat of slices of one tensor, which cut only the axis that they are joined on."""
     if not isinstance(op := node.op, Movement) or op.joins is None:
         return
-    if not all(isinstance(part.op, View) for part in op.inputs):
+    views = [x.op.view if isinstance(x.op, Movement) else x.op for x in op.inputs]
+    if not all(isinstance(view, View) for view in views):
         return
     x, axis, indices = op.inputs[0].inputs[0], op.joins, list[int]()
-    if len(shape := x.array.shape) != len(node.array.shape):
+    if len(shape := x.array.shape) != len(node.array.shape) or x.array.dtype not in FLOATS:
         return
-    for part in op.inputs:
-        assert isinstance(part.op, View)
-        first = part.op.start // max(int(np.prod(shape[axis + 1 :])), 1)
+    for part, view in zip(op.inputs, views, strict=True):
+        assert isinstance(view, View)
+        if axis == 1 and isinstance(part.op, Movement):
+            return  # Whole blocks of channels are copied faster.
+        first = view.start // math.prod(shape[axis + 1 :])
         kept = range(shape[axis])[first : first + part.array.shape[axis]]
-        if part.inputs != [x] or not kept or part.op != View.slicing(shape, {axis: kept}):
+        if part.inputs != [x] or not kept or view != View.slicing(shape, {axis: kept}):
             return
         indices += kept
     node.op, node.inputs = anchors.resample(x.array, axis, np.array([indices])), [x]

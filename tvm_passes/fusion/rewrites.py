@@ -1,7 +1,9 @@
 """What the planner makes of a graph before it forms kernels, if the back end reads views."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import cast
 
 from ..kernels.specs import FLOATS, Attention, Dense, MatMul, RowNorm, View
 from . import anchors
@@ -46,6 +48,29 @@ def _slices_as_views(nodes: Sequence[Node]) -> None:
             tokens.add(node)
 
 
+def _past_views(x: Node, frame: View, users: Mapping[Node, Sequence[Node]]) -> tuple[Node, View]:
+    """A product's input and its frame: if it can be, the elementwise operator of which `x` is a
+    view, which the kernel may then compute as it reads it."""
+    node, view = x, cast(View | None, frame)
+    while view and not node.escapes and len(users[node]) == 1:
+        # Its operands may be broadcast along any axis, so the view must keep them apart.
+        if isinstance(node.op, tuple) and view.through(shape := node.array.shape, [0] * len(shape)):
+            return node, view
+        if not isinstance(node.op, View):
+            break
+        node, view = node.inputs[0], node.op.then(view)
+    return x, frame
+
+
+def _reach_prologues(nodes: Sequence[Node]) -> None:
+    users = users_of(nodes)
+    for node in nodes:
+        if isinstance(op := node.op, Anchor) and op.frames:
+            found = [_past_views(*x, users) for x in zip(node.inputs, op.frames[:-1], strict=False)]
+            node.inputs = [*(x for x, _ in found), *node.inputs[len(found) :]]
+            node.op = replace(op, frames=[*(view for _, view in found), op.frames[-1]])
+
+
 def rewritten(nodes: Sequence[Node]) -> list[Node]:
     """With norms, attention, resizes, rolls and other reductions as anchors, changed in place."""
     for node in nodes:
@@ -54,6 +79,7 @@ def rewritten(nodes: Sequence[Node]) -> list[Node]:
     for node in nodes:
         claim_attention(node, users)
     _slices_as_views(nodes := needed(nodes))
+    _reach_prologues(nodes)
     for node in reversed(nodes):
         claim_resize(node)
         claim_roll(node)

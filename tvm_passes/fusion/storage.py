@@ -203,7 +203,8 @@ class Storage:
             not is_in_vectors or (array.is_plain and is_reshape)
         ):
             seen, lanes = Seen(self._in_plain_layout(seen.tensor), seen.view), 1
-        if seen.is_laid_out_as(array):
+        # TVM copies an output that is a reshape, and on one thread.
+        if seen.is_laid_out_as(array) and not (wanted.node.escapes and array == wanted.node.array):
             self.steps.append(Reshape(wanted, seen.tensor))
             return wanted
         if array.is_plain and lanes > 1:

@@ -137,7 +137,7 @@ class _Queries:
                     at = self._score_at(key, j, v)
                     weight = code.hold(fn.exp_of_negative(self.scores(*at) - top[v]))
                     code.set(total, v, total[v] + weight)
-                    kept = _zero_if_nan(weight) if self.spec.zeroes_nan else weight
+                    kept = _zero_if_nan(weight) if self.spec.zeroes == "nan" else weight
                     code.store(self.scores, at, kept)
         return sums
 
@@ -145,7 +145,7 @@ class _Queries:
         self, values: Matrix, start: Expr, count: Expr, shrinking: Sequence[Vector]
     ) -> None:
         code, tile, lanes = self.code, self.tiles.values, self.lanes
-        if self.spec.zeroes_nan:
+        if self.spec.zeroes == "nan":
             shrinking = [code.map(_zero_if_nan, factor) for factor in shrinking]
         with code.loop(ceil_div(self.spec.values.shape[2], tile.rows)) as t:
 
@@ -160,16 +160,23 @@ class _Queries:
                         at = t * tile.rows + i, j * lanes + v
                         code.store(self.sums, at, self.sums(*at) * factor[v] + sums(i, j, v))
 
+    def _factor(self, total: Expr, j: int, lane: Expr) -> Expr:
+        """For a query's sums. Its total is about 1 or more, unless it is NaN or all keys are masked."""
+        factor, zero = fn.like(1, total) / total, fn.like(0, total)
+        if flags := self.loops.flags:
+            point = Point((self.batch, Lane(self.first + j, lane, self.lanes), index(0)))
+            return tir.Select(flags.read(point), zero, factor)
+        if self.spec.zeroes == "masked":
+            return tir.Select(total < 0.5, zero, factor)
+        return tir.Select(total > 0, factor, zero) if self.spec.zeroes else factor
+
     def write(self) -> None:
         """Divide by the totals, and transpose, so that a vector is of one query."""
         code, spec, lanes, dtype = self.code, self.spec, self.lanes, self.dtype
         factors, queries = code.local(self.width, dtype), spec.source.shape[1]
         for j, total in enumerate(self.totals):
             with code.lanes(lanes) as v:
-                factor = fn.like(1, total[v]) / total[v]
-                if spec.zeroes_nan:
-                    factor = tir.Select(total[v] > 0, factor, fn.like(0, factor))
-                code.set(factors, j * lanes + v, factor)
+                code.set(factors, j * lanes + v, self._factor(total[v], j, v))
         square = code.scratch(Array((lanes, lanes), dtype))
         with code.loops(len(self.totals), ceil_div(spec.shape[1], lanes)) as (j, block):
 
@@ -197,6 +204,7 @@ class _Loops:
         self.keys = code.arguments(spec.keys.formula.operands, "keys")
         self.values = code.arguments(spec.values.formula.operands, "values")
         self.bias = code.arguments(spec.scores.operands, "bias")
+        self.flags = spec.flags and code.argument(spec.flags, "flags")
         self.output = Output(code, spec.epilogue, Array(spec.shape, self.dtype, lanes))
 
     def keys_and_values(self, batch: Expr) -> list[Matrix]:

@@ -7,7 +7,7 @@ dense layer after it reads them.
 
 from dataclasses import dataclass
 
-from .array import Shape
+from .array import Array, Shape
 from .formula import Formula
 from .source import Source
 
@@ -41,7 +41,7 @@ class MatMul:
 class Attention:
     """`softmax(scores(source @ keys.T)) @ values`. Each is `[batch, tokens, features]`.
 
-    Arguments: the operands of each source, then those of the scores, then the epilogue's.
+    Arguments: the operands of each source, those of the scores, any flags, then the epilogue's.
     """
 
     source: Source
@@ -52,8 +52,11 @@ class Attention:
     """Over `[batch, queries, keys]`: the scale, the bias and the mask."""
     epilogue: Formula
     heads: int = 1
-    zeroes_nan: bool = False
-    """Whether weights that are NaN, as those of a row that is all masked, are made 0."""
+    zeroes: str = ""
+    """Which rows of weights are made 0, as one that is all masked would be NaN: none, those that
+    are "nan", those whose scores are all "masked" with -inf, or those that are "flagged"."""
+    flags: Array | None = None
+    """Bools over `[batch, queries, keys]`, the same for all keys."""
 
     name = "attention"
 

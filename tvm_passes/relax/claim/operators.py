@@ -36,6 +36,7 @@ _INTEGER_TERMS = {
 }
 """The arithmetic around an integer layer: the dtypes that each operator may take, and make."""
 _REDUCTIONS = ("sum", "mean", "max", "variance")
+_TESTS = ("where", "isnan", "equal", "logical_not", "astype")
 _ON_BYTES = (*MAX_POOLS, "concat", "pad", "repeat", "strided_slice", "take")
 
 
@@ -81,7 +82,8 @@ class Reader:
         if encoding := per_tensor(self.graph, var):
             return call.name, self.node(call.args[0]), encoding.scale, float(encoding.zero)
         if call.name in _SPELLED or call.name in OPERATORS:
-            return self._term(var, call)
+            term = self._term(var, call)
+            return term or (self._unclaimed(var, call) if self.has_views else None)
         view = view_of(self.graph, var) if self.has_views else None
         op = self._in_any_layout(var, call)
         if isinstance(op, Movement):
@@ -103,12 +105,14 @@ class Reader:
         return reader(self, call, self.node(inputs[0]).array) if reader else None
 
     def _unclaimed(self, var: relax.Var, call: Call) -> Unclaimed | None:
-        is_known = call.name in (*_REDUCTIONS, "isnan", "where")
-        if not is_known or not all(is_static(x, (*FLOATS, "bool")) for x in (var, *call.args)):
+        tensors = (var, *call.args) if call.name in (*_REDUCTIONS, *_TESTS) else ()
+        if not tensors or not all(is_static(x, (*FLOATS, "bool", "int64")) for x in tensors):
             return None
         if call.name not in _REDUCTIONS:
             test, *others = call.args
-            return Unclaimed(call.name, [self.node(test), *map(self._operand, others)])
+            is_test = call.name != "astype" or dtype(test) == "bool"
+            args = [self.node(test), *map(self._operand, others)]
+            return Unclaimed(call.name, args) if is_test else None
         rank, axes = call.args[0].ty.ndim, call.attrs.axis
         axes = range(rank) if axes is None else {axis % rank for axis in ints(axes) if rank}
         is_computed = isinstance(call.args[0], relax.Var)
