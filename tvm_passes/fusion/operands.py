@@ -261,10 +261,13 @@ class Reader:
             spec = MatMul(sources[0], sources[1], epilogue, spec.heads)
             return Reading(spec, before, after, anchor, frame)
         assert anchor.scores
-        root, members, product, read = anchor.scores
+        root, members, product, read, flags = anchor.scores
         scores, bias = _formula(root, members, product, lambda x: self._framed(x, read[x]))
         queries, keys, values = sources
-        spec = Attention(queries, keys, values, scores, epilogue, spec.heads, spec.zeroes_nan)
+        spec = Attention(queries, keys, values, scores, epilogue, spec.heads, spec.zeroes)
+        if flags:
+            tensor, array = self._framed(flags, read[flags])
+            spec, bias = replace(spec, flags=array), [*bias, tensor]
         return Reading(spec, before + bias, after, anchor, frame)
 
     def _largest(self, x: Node, prologue: Sequence[Node]) -> Seen:
