@@ -21,7 +21,7 @@ from . import layers
 from .layouts import is_static, plain, stored_shape
 from .nodes import Nodes
 from .terms import ELEMENTWISE
-from .views import RESHAPES, transposed_axes
+from .views import RESHAPES
 
 
 def read(nodes: Nodes, call: relay.Call) -> Node:
@@ -96,15 +96,7 @@ def _dense(nodes: Nodes, call: relay.Call, weights: Node) -> Node:
     return Node(call, Array((*tokens, columns), dtype(call)), [x], anchors.dense(x.array, weights))
 
 
-def _swaps_last_axes(x: Expr) -> bool:
-    return operator(x) == "transpose" and transposed_axes(x) in ([1, 0], [0, 2, 1])
-
-
 def _matrices(nodes: Nodes, call: relay.Call, x: Expr, batch: Shape, is_transposed: bool) -> Node:
-    if is_transposed and x in nodes.computed and _swaps_last_axes(x):
-        # The ONNX frontend's pair of transposes would keep a scale out of the kernel's prologue.
-        nodes.bypass(x, call)
-        x, is_transposed = x.args[0], False
     *own, rows, columns = stored_shape(x)
     batch = batch if math.prod(own) > 1 else (1,) * len(batch)
     node = _operand(nodes, call, x, shape := (*batch, rows, columns))

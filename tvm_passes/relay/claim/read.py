@@ -77,18 +77,18 @@ class Reader:
             return self._pool(expr)
         if spec := operators.unplanned_spec(expr):
             return self._claimed_norm(expr, spec)
+        if nodes.has_views and kind in terms.SELECTIONS and (test := terms.selection(nodes, expr)):
+            return test
         if kind in terms.ELEMENTWISE:
             return terms.read(nodes, expr, expr in self._for_tokens)
         if expr in self.taken:
             return products.read(nodes, expr) if layers.is_dense(expr) else self._conv(expr)
-        if nodes.has_views and kind in terms.SELECTIONS:
-            return terms.selection(nodes, expr)
+        if nodes.has_views and kind in rows.REDUCTIONS and is_static(expr, terms.TESTED):
+            return rows.reduction(nodes, expr)
         if not nodes.has_views or not is_static(expr):
             return None
         if kind in rows.SOFTMAXES:
             return rows.softmax(nodes, expr)
-        if kind in rows.REDUCTIONS:
-            return rows.reduction(nodes, expr)
         if kind in RESIZES and (resize := resizes.linear(nodes, expr)):
             return resize
         remap = self._remap(expr) if kind in (*PADS, *RESIZES) else None

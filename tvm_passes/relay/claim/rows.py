@@ -10,7 +10,7 @@ from tvm import relay
 from ...fusion import anchors
 from ...fusion.graph import Anchor, Node, Unclaimed
 from ...kernels.specs import Formula, GlobalPool, Source
-from ..graph import ints, operator
+from ..graph import dtype, ints, operator
 from .layouts import is_static, logical_axis, plain, stored_shape
 from .nodes import Nodes
 
@@ -42,10 +42,10 @@ def softmax(nodes: Nodes, call: relay.Call) -> Node | None:
 
 
 def reduction(nodes: Nodes, call: relay.Call) -> Node | None:
-    if not is_static(call.args[0]) or not (stored_axes := reduced_axes(call)):
+    if not is_static(call.args[0], (dtype(call),)) or not (stored_axes := reduced_axes(call)):
         return None
     kind, keepdims = operator(call), bool(call.attrs.keepdims)
-    if kind in ("mean", "max") and (image := nodes.image(call.args[0])):
+    if kind in ("mean", "max") and is_static(call) and (image := nodes.image(call.args[0])):
         axes = {logical_axis(array := image.array, axis) for axis in stored_axes}
         if axes == set(range(2, len(array.shape))):
             pool = "max" if kind == "max" else "average"

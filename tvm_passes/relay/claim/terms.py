@@ -26,7 +26,9 @@ _SPELLED: dict[str, Callable[..., Term]] = {
 """The other keys of `OPERATORS` are Relay's own names. `FastMath` writes the "fast" ones, where any
 approximation will do."""
 ELEMENTWISE = (*_SPELLED, *OPERATORS)
-SELECTIONS = ("isnan", "where")
+SELECTIONS = ("cast", "equal", "isnan", "logical_not", "where")
+TESTED = (*FLOATS, "bool", "int64")
+"""The dtypes on the way from an attention's scores to a test of its rows."""
 
 
 def read(nodes: Nodes, call: relay.Call, is_wanted: bool) -> Node | None:
@@ -48,16 +50,18 @@ def read(nodes: Nodes, call: relay.Call, is_wanted: bool) -> Node | None:
 
 
 def selection(nodes: Nodes, call: relay.Call) -> Node | None:
-    """One of `SELECTIONS`, which may be the mask of an attention."""
+    """One of `SELECTIONS`, which may mask an attention's scores, or find rows that are all masked."""
     (first, *others), kind = call.args, operator(call)
-    is_typed = is_static(first, FLOATS if kind == "isnan" else ("bool",))
-    if not is_typed or not all(map(is_static, others)) or not is_static(call, (*FLOATS, "bool")):
+    if not all(is_static(x, TESTED) for x in (call, *call.args)):
+        return None
+    if kind in ("cast", "where") and dtype(first) != "bool":
         return None
     arrays = [broadcast(stored_shape(x), dtype(x), plain(call)) for x in call.args]
     assert arrays[0]
     values = (_operand(nodes, x, array) for x, array in zip(others, arrays[1:], strict=True))
     args = [nodes.of(first, arrays[0]), *values]
-    return Node(call, plain(call), _tensors(args), Unclaimed(kind, args))
+    op = Unclaimed("astype" if kind == "cast" else kind, args)
+    return Node(call, plain(call), _tensors(args), op)
 
 
 def _tensors(args: list) -> list[Node]:

@@ -45,7 +45,9 @@ class Writer:
         results = defaultdict(list)
         for step in self._with_concats_in_place(made):
             self._steps[step.result], node = step, step.result.node
-            results[node.absorbed[0] if node.origin is None and node.absorbed else node].append(step.result)
+            results[node.absorbed[0] if node.origin is None and node.absorbed else node].append(
+                step.result
+            )
         copies = (x for x in self.graph.inputs if operator(x) == "layout_transform")
         new = {x: partial(_copy, x) for x in copies}
         for x, node in nodes.computed.items():
