@@ -148,6 +148,18 @@ def test_a_transposed_convolution_whose_stride_dwarfs_its_kernel():
     check(net.model(y))
 
 
+@pytest.mark.parametrize(
+    ("depth", "size", "stride", "groups"),
+    [pytest.param(768, 1, 1, 1, id="1x1"), pytest.param(192, 3, 2, 2, id="strided-in-groups")],
+)
+def test_a_deep_layer_resumes_its_sums(depth, size, stride, groups, machine):
+    """Its input channels are added in several stretches, and the epilogue follows the last."""
+    net = Net()
+    x = strategies.blocked(net, net.input(2, depth, 5, 7))
+    y = net.relu(net.conv(x, 96, size, stride, group=groups, bias=True))
+    check(net.model(y), machine=machine)
+
+
 def test_depthwise_has_its_own_kernel(machine):
     net = Net()
     y = net.relu(net.conv(net.input(1, 40, 37, 35), 40, 3, 2, group=40, bias=True))

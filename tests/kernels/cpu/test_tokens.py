@@ -1,14 +1,12 @@
 """Whole blocks of transformers and hybrids: the right values, from the right kernels."""
 
-import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests import reference
 from tests.cases.random_tokens import random_model
-from tests.cases.tokens import CASES, Tokens
-from tests.support import MACHINES, assert_close, check, kernels, layers
+from tests.cases.tokens import CASES
+from tests.support import MACHINES, check, kernels, layers
 
 
 @pytest.mark.parametrize(("number", "name"), [*enumerate(CASES)], ids=[*CASES])

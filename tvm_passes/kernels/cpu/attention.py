@@ -161,7 +161,7 @@ class _Queries:
                         code.store(self.sums, at, self.sums(*at) * factor[v] + sums(i, j, v))
 
     def _factor(self, total: Expr, j: int, lane: Expr) -> Expr:
-        """For a query's sums. Its total is about 1 or more, unless it is NaN or all keys are masked."""
+        """For a query's sums. Its total is 1 or more, unless it is NaN or all keys are masked."""
         factor, zero = fn.like(1, total) / total, fn.like(0, total)
         if flags := self.loops.flags:
             point = Point((self.batch, Lane(self.first + j, lane, self.lanes), index(0)))

@@ -44,6 +44,8 @@ class Machine:
     """False if products wait in registers of their own for the add, as on 32-bit Arm."""
     in_order: bool = False
     """True if a load takes its turn among the multiply-adds, and so is never free."""
+    waits_for_lines: bool = False
+    """True if the core stalls where each row of a tile starts on a new cache line at once."""
     memory_bytes_per_cycle: int = 12
     """How fast a core gets what is in no cache, in the time of two multiply-adds."""
     winograd: bool = True
@@ -127,10 +129,18 @@ def notes(target: Target) -> dict[str, str]:
 
 def _vector_unit(features: set[str]) -> Machine:
     """The registers, and all the instructions of the CPU's family."""
+    # Only AMD has SSE4a. One core of an Intel server gets half as much or less from memory.
+    is_amd = "sse4a" in features
     if "avx512f" in features:
-        return Machine(64, 32, instructions=X86)
+        return Machine(
+            64,
+            32,
+            memory_bytes_per_cycle=12 if is_amd else 4,
+            waits_for_lines=not is_amd,
+            instructions=X86,
+        )
     if "avx" in features:
-        return Machine(32, 16, memory_bytes_per_cycle=6, instructions=X86)
+        return Machine(32, 16, memory_bytes_per_cycle=6 if is_amd else 3, instructions=X86)
     # The cores of a board share one narrow channel to memory, and there is little of it.
     board = Machine(16, 32, memory_bytes_per_cycle=3, cycles_per_byte=0.5)
     if "zve32f" in features:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from itertools import product
 
-from ..._tvm import Expr, index, llvm_intrinsic, tir
+from ..._tvm import Expr, index, llvm_intrinsic, prefetch, tir
 from ...sizes import ceil_div, itemsize
 from ..instruction import Instruction
 from ..specs import Formula, widened
@@ -28,6 +28,7 @@ _CARRY_CYCLES = 4
 """To add a vector of float16 sums to their float32 totals."""
 _L1_BYTES = 24 << 10
 _L2_BYTES_PER_CYCLE = 24
+"""Or half a vector, if that is more."""
 _CACHED_BYTES = 64 << 10
 """Smaller weights are not worth fetching ahead."""
 _UNROLLED_OPERATIONS = 8
@@ -53,7 +54,8 @@ class Tile:
     @staticmethod
     def every(machine: Machine, instruction: Instruction, lanes: int, run: int = 1) -> list[Tile]:
         """`run` is the extent of the innermost loop, whose inputs lie side by side."""
-        cost = Tile.scalar_cost if machine.scalars == "memory" else 1.5
+        waits = machine.waits_for_lines and run * itemsize(instruction.multiplied[0]) >= LINE
+        cost = Tile.scalar_cost if machine.scalars == "memory" and not waits else 1.5
         if machine.in_order:
             cost = 1 / run if _is_one_load(instruction, run) else 0.5
         shapes = machine.register_tiles(instruction)
@@ -75,7 +77,8 @@ class Tile:
         rows, vectors, op = self.rows, self.vectors, self.instruction
         steps, weight_bytes = terms / op.terms, self.width * op.terms * itemsize(op.multiplied[1])
         step = max(rows * vectors * op.cycles, (rows + vectors) / 2, op.latency + 0.5)
-        from_l2 = weight_bytes / _L2_BYTES_PER_CYCLE if steps * weight_bytes > _L1_BYTES else 0
+        speed = max(_L2_BYTES_PER_CYCLE, self.lanes * itemsize(op.summed) // 2)
+        from_l2 = weight_bytes / speed if steps * weight_bytes > _L1_BYTES else 0
         if self.in_order:
             loads = vectors + rows * self.scalar_cost
             step = max(rows * vectors * op.cycles, op.latency) + loads + from_l2
@@ -233,12 +236,14 @@ def accumulate(
     start: Callable[[Expr, int, Expr], Expr] | None = None,
     is_dense: bool = False,
     most_steps: Sequence[int] = (),
+    upcoming: Callable[[Sequence[Expr]], Expr] | None = None,
 ) -> Sums:
     """Sum the products of `factors(step, row, vector, lane, term)`, an input and a weight, over
     nested loops with the extents `steps`. Each step takes the instruction's number of terms.
 
     `each_pass` is called before the innermost loop, with the indices of the others. `most_steps`
-    are bounds for the extents, unless all are constants.
+    are bounds for the extents, unless all are constants. `upcoming(step)` is an input that a later
+    pass needs. It is fetched into L1 if the machine `waits_for_lines`.
     """
     sums = Sums(code, tile, start)
     sums.transpose()
@@ -265,6 +270,8 @@ def accumulate(
             else:
                 step.append(loops.enter_context(code.loop(extent)))
         _fetched(code, streams, step, steps)
+        if upcoming and code.machine.waits_for_lines:
+            code.emit(prefetch(upcoming(step), to_write=False))
         sums.add_step(partial(factors, step), is_dense)
     sums.transpose()
     return totals

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ...sizes import size_in_bytes
 from .array import Shape
 from .formula import Formula
 from .number_types import NumberTypes, Quantized
@@ -41,6 +42,12 @@ class Conv:
     def depth(self) -> int:
         """Input channels that each output channel reads."""
         return self.source.shape[1] // self.groups
+
+    @property
+    def weight_bytes(self) -> int:
+        """As their taps."""
+        shape = self.channels, self.depth, self.window.taps
+        return size_in_bytes(shape, self.types.stored_weights)
 
     @property
     def inserted_zeros(self) -> InsertZeros | None:

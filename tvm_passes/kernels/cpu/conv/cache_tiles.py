@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
 
@@ -11,6 +12,9 @@ from ...specs import Shape
 from ...tir.indexing import tile_start
 from ..builder import CpuBuilder
 from ..machine import Machine
+
+MOST_SPILL = 2
+"""How many times the size of L2 an input may be, if it is taken whole to read the weights once."""
 
 
 def split_sizes(extent: int) -> Iterator[int]:
@@ -53,6 +57,13 @@ def corner_of(
 def shared_cycles(tasks: int, cycles: float, machine: Machine) -> float:
     """The cost of equal tasks. A core left idle counts half, since a run may not use them all."""
     return cycles * (tasks + ceil_div(tasks, machine.cores) * machine.cores) / 2
+
+
+def with_weights(cycles: float, weight_bytes: float, passes: int, machine: Machine) -> float:
+    """Weights come from memory during the first of the `passes` over them, while the products are
+    made, though never quite for free."""
+    first = cycles / passes
+    return cycles - first + math.hypot(first, weight_bytes / machine.memory_bytes_per_cycle)
 
 
 def channel_splits(tiles: int, tasks: int, machine: Machine) -> Iterator[tuple[int, int]]:

@@ -15,8 +15,8 @@ from operator import add
 from ...._tvm import Expr, index, tir
 from ....sizes import ceil_div
 from ...kernel import Kernel
-from ...specs import Conv, Formula, Shape
-from ...tir.builder import Vector
+from ...specs import Array, Conv, Formula, Shape
+from ...tir.builder import Memory, Vector
 from ...tir.formulas import evaluate
 from ...tir.functions import like
 from ...tir.indexing import Lane, Point, ravel, tile_start, unravel
@@ -45,6 +45,8 @@ class _Place:
     """The position of each of its rows."""
     number: Expr
     """Its place among the register tiles of its cache tile."""
+    stretch: Expr
+    """Which part of the input channels it is adding."""
 
 
 class Loops:
@@ -66,6 +68,9 @@ class Loops:
         self.extras = code.arguments(self.conv.epilogue.operands, "y")
         self.pixel_tiles = direct.pixel_tiles(tile, cache_tile)
         self.in_row = not direct.crosses_rows(tile, cache_tile)
+        self.stretches = direct.stretches(tile, cache_tile)
+        self.runs = direct.depth // direct.run // self.stretches
+        """Of input channels, in a stretch."""
         self.zeros = [0] * len(cache_tile)
         self.one = hidden(1) if direct.window.kernel[-1] > 1 else 1
         """1, hidden: if LLVM saw that neighbours share inputs, it would keep those, and spill."""
@@ -88,10 +93,33 @@ class Loops:
         weights = panel(
             code, self.tile, self.weights, channels, is_reused or bool(self.sorted), skipped
         )
-        with code.loops(*self.direct.phases.counts) as phase, code.loops(*self.pixel_tiles) as at:
+        kept = None
+        if self.stretches > 1:
+            shape = (math.prod(self.pixel_tiles), self.tile.rows, self.tile.width)
+            kept = code.scratch(Array(shape, self.tile.instruction.summed))
+        with (
+            code.loops(self.stretches, *self.direct.phases.counts) as (stretch, *phase),
+            code.loops(*self.pixel_tiles) as at,
+        ):
             pixel, number = self._pixels(corner, at), ravel(at, self.pixel_tiles)
-            place = _Place(image, channels, phase, pixel, number)
-            self._finish(self._sums(x, weights, y, place), y, place)
+            place = _Place(image, channels, phase, pixel, number, stretch)
+            sums = self._sums(x, weights, y, place, kept)
+            with code.when(not kept or stretch.equal(self.stretches - 1)):
+                self._finish(sums, y, place)
+            if kept:
+                with code.otherwise():
+                    self._keep(sums, kept, number)
+
+    def _keep(self, sums: Sums, kept: Memory, number: Expr) -> None:
+        """Store the sums that the next stretch resumes."""
+        code, tile = self.code, self.tile
+        for j in range(tile.vectors):
+            with code.unrolled(tile.rows) as i, code.lanes(tile.lanes) as v:
+                code.store(kept, (number, i, j * tile.lanes + v), sums(i, j, v))
+
+    def _resumed(self, kept: Memory, place: _Place, i: Expr, j: int, lane: Expr) -> Expr:
+        value = kept(place.number, i, j * self.tile.lanes + lane)
+        return tir.Select(place.stretch > 0, value, like(0, value))
 
     def _pixels(self, corner: Sequence[Expr], at: Sequence[Expr]) -> Callable[[Expr], list[Expr]]:
         """A tile's positions. Within one row they are at fixed offsets, saving registers."""
@@ -142,13 +170,15 @@ class Loops:
         element = direct.window.input_at(self.zeros, [*tap[:-1], tap[-1] * self.one])
         return self._offset(Region(x.memory), 0, run // runs, run % runs * direct.run + k, element)
 
-    def _sums(self, x: Region, weights: Panel, y: Region, place: _Place) -> Sums:
+    def _sums(
+        self, x: Region, weights: Panel, y: Region, place: _Place, kept: Memory | None
+    ) -> Sums:
         code, direct, tile = self.code, self.direct, self.tile
         window, is_narrow = self._windows(x, place), isinstance(direct, Narrow)
-        terms = tile.instruction.terms
+        terms, first = tile.instruction.terms, place.stretch * self.runs
 
         def factors(step: Sequence[Expr], i: Expr, j: int, v: Expr, t: Expr) -> tuple[Expr, ...]:
-            run, *tap, k = step
+            run, *tap, k = first + step[0], *step[1:]
             channel = v if is_narrow else k * terms + t
             last = (j, v) if is_narrow else (k, (j * tile.lanes + v) * terms + t)
             value = x.memory.at(window(i) + self._within(x, place, run, tap, channel))
@@ -157,13 +187,24 @@ class Loops:
         def next_pixels(at: Sequence[Expr]) -> None:
             """The blocks of a deep input are more streams than a core follows by itself."""
             if direct.is_flat and direct.run > 1 and not x.origin and code.is_large(x.memory):
-                start = window(tile.rows) + self._within(x, place, at[0] if at else 0, (), 0)
+                run = first + (at[0] if at else 0)
+                start = window(tile.rows) + self._within(x, place, run, (), 0)
                 code.fetch_all(x.memory, start, tile.rows * direct.block)
+
+        def upcoming(step: Sequence[Expr]) -> Expr:
+            """A share of the next block or, after the last, of the next tile's first."""
+            later = step[0] + 1
+            block = self._within(x, place, first + later % self.runs, (), 0)
+            ahead = block + later // self.runs * tile.rows * direct.block
+            return x.memory.at(window(0) + ahead + step[-1] * tile.rows)
 
         tiles = self.weights.array.shape[: 1 + len(place.phase)]
         number, uses = ravel((place.channels, *place.phase), tiles), math.prod(self.pixel_tiles)
-        streams = next_panel(self.weights, number, math.prod(tiles), place.number, uses)
+        now, panels = number * self.stretches + place.stretch, math.prod(tiles) * self.stretches
+        streams = next_panel(self.weights, now, panels, place.number, uses)
         start = partial(self._start, number) if self.starts else None
+        if kept:
+            start = partial(self._resumed, kept, place)
         if self.sorted:
             return self.sorted.sums(
                 x.memory, window, self.weights, weights, place.channels, streams, start
@@ -171,10 +212,22 @@ class Loops:
         run = 1 if is_narrow else direct.run // terms
         taps = direct.taps if direct.is_along_row else direct.phases.taps(place.phase)
         streams += self._epilogue_streams(y, place)
-        steps = (direct.depth // direct.run, *taps, run)
+        steps = (self.runs, *taps, run)
         is_dense = self.in_row and direct.window.strides[-1] * direct.block == terms
         most = (steps[0], *direct.taps, run)
-        return accumulate(code, tile, steps, factors, streams, next_pixels, start, is_dense, most)
+        is_blocks = direct.is_flat and self.in_row and terms == 1 < run == direct.block
+        return accumulate(
+            code,
+            tile,
+            steps,
+            factors,
+            streams,
+            next_pixels,
+            start,
+            is_dense,
+            most,
+            upcoming if is_blocks else None,
+        )
 
     def _start(self, number: Expr, _: Expr, j: int, lane: Expr) -> Expr:
         """Where a quantized layer's sums begin."""

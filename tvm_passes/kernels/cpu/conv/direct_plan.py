@@ -11,15 +11,22 @@ from functools import cached_property
 
 import numpy as np
 
-from ....sizes import ceil_div
+from ....sizes import ceil_div, itemsize
 from ...instruction import Instruction
 from ...packing import Packing
 from ...specs import Array, Conv, Shape, Window
 from .. import quantized
-from ..machine import Machine
+from ..machine import L3_BYTES_PER_CYCLE, Machine
 from ..microkernel import Tile
 from ..tasks import MIN_LANES
-from .cache_tiles import cache_tiles, channel_splits, grid_of, shared_cycles
+from .cache_tiles import (
+    MOST_SPILL,
+    cache_tiles,
+    channel_splits,
+    grid_of,
+    shared_cycles,
+    with_weights,
+)
 from .phases import Phases
 
 _ADDRESS_REGISTERS = 7
@@ -31,6 +38,12 @@ _READ_CYCLES = 4
 """For a vector of the input, which comes from beyond the core's own cache."""
 _ROW_CYCLES = 20
 """To start on a row of the input."""
+_STRETCH_BYTES = 20 << 10
+"""Weights that stay in L1 while the input streams past."""
+_LEAST_STRETCH = 128
+"""Terms. With fewer, storing and loading the sums would take too large a share."""
+_LEAST_DEEP = 512
+"""Terms. A shorter sum gains nothing from stretches."""
 
 
 @dataclass(frozen=True)
@@ -126,6 +139,23 @@ class Direct:
     def channel_tiles(self, tile: Tile) -> int:
         return ceil_div(self.output.blocks, tile.vectors)
 
+    def stretches(self, tile: Tile, cache_tile: Shape) -> int:
+        """Equal parts of the input channels, each of which is added to all of a cache tile's sums
+        before the next. A deep layer's whole panel of weights would not stay in L1 and, with the
+        next one on its way, would push the input out of L2."""
+        types, runs = self.conv.types, self.depth // self.run
+        is_wide = types.stored_weights == types.summed != "float16" and not self.conv.quantized
+        if not is_wide or self.phases.count > 1 or self.steps < _LEAST_DEEP:
+            return 1
+        row_bytes = tile.width * itemsize(types.summed)
+        tiles = math.prod(self.pixel_tiles(tile, cache_tile))
+        if tiles == 1 or tiles * tile.rows * row_bytes > self.machine.l2_bytes // 8:
+            return 1
+        most = min(self.steps // _LEAST_STRETCH, runs)
+        counts = [n for n in range(1, most + 1) if runs % n == 0]
+        fitting = (n for n in counts if self.steps // n * row_bytes <= _STRETCH_BYTES)
+        return min(fitting, default=counts[-1])
+
     def tile_cycles(self, tile: Tile) -> float:
         return tile.cycles(self.steps / self.phases.count) * self.phases.count
 
@@ -156,16 +186,27 @@ class Direct:
 
         return sorted(tiles, key=cycles)[:_TILES_TRIED]
 
+    def with_weights(self, cycles: float, tile: Tile, passes: int) -> float:
+        size = self.conv.weight_bytes * self.machine.penalty(self.layout(tile))
+        return with_weights(cycles, size, passes, self.machine)
+
     def _plans(self, tile: Tile) -> Iterator[Plan]:
         def fits(cache_tile: Shape) -> bool:
             return self.footprint(cache_tile).bytes <= self.machine.l2_bytes // 2
 
-        for cache_tile in cache_tiles(self.spatial, tile.rows, fits, self.machine):
-            count = self.conv.shape[0] * math.prod(grid_of(self.spatial, cache_tile))
+        conv, machine, whole = self.conv, self.machine, self.footprint(self.spatial).bytes
+        # An input that spills from L2 may be better than reading larger weights twice.
+        most = min(MOST_SPILL * machine.l2_bytes, conv.weight_bytes)
+        may_spill = not fits(self.spatial) and whole <= most
+        options = cache_tiles(self.spatial, tile.rows, fits, machine) + [self.spatial] * may_spill
+        for cache_tile in options:
+            count = conv.shape[0] * math.prod(grid_of(self.spatial, cache_tile))
             reading, each = self.read_cycles(cache_tile), self.cache_tile_cycles(tile, cache_tile)
-            for part, tasks in channel_splits(self.channel_tiles(tile), count, self.machine):
-                cycles = shared_cycles(tasks, reading + part * each, self.machine)
-                yield Plan(tile, cache_tile, part, cycles)
+            if may_spill and cache_tile == self.spatial:
+                each += max(whole - machine.l2_bytes // 2, 0) / L3_BYTES_PER_CYCLE / 2
+            for part, tasks in channel_splits(self.channel_tiles(tile), count, machine):
+                cycles = shared_cycles(tasks, reading + part * each, machine)
+                yield Plan(tile, cache_tile, part, self.with_weights(cycles, tile, count))
 
     @cached_property
     def plan(self) -> Plan:
@@ -239,6 +280,9 @@ class Narrow(Direct):
 
     def crosses_rows(self, tile: Tile, cache_tile: Shape) -> bool:
         return False
+
+    def stretches(self, tile: Tile, cache_tile: Shape) -> int:
+        return 1
 
     def tile_cycles(self, tile: Tile) -> float:
         return tile.cycles(self.steps) + 4 * tile.rows * tile.vectors

@@ -64,7 +64,8 @@ class _Layers:
                 each += tile.vectors * second.cache_tile_cycles(cache_tile)
                 for part, tasks in channel_splits(first.channel_tiles(tile), count, self.machine):
                     task = first.read_cycles(inner) + part * each
-                    yield Plan(tile, cache_tile, part, shared_cycles(tasks, task, self.machine))
+                    cycles = shared_cycles(tasks, task, self.machine)
+                    yield Plan(tile, cache_tile, part, first.with_weights(cycles, tile, count))
 
     def plan(self) -> Plan | None:
         """None unless it beats two kernels, though it computes twice the rows that tiles share."""

@@ -11,7 +11,7 @@ from ...specs import Conv, Shape
 from ..machine import Machine
 from ..microkernel import Tile
 from . import direct_plan
-from .cache_tiles import cache_tiles, channel_splits, grid_of, shared_cycles
+from .cache_tiles import cache_tiles, channel_splits, grid_of, shared_cycles, with_weights
 from .integer_transforms import IntegerTransform, is_exact
 
 _INPUT_CYCLES = 3.0
@@ -68,7 +68,9 @@ def _plans(
             each += blocks * tile.width * _WEIGHT_CYCLES + patches * tile.vectors * _OUTPUT_CYCLES
             for part, tasks in channel_splits(ceil_div(vectors, tile.vectors), count, machine):
                 task = products * (patches * blocks * _INPUT_CYCLES + part * each)
-                cycles = shared_cycles(tasks, task, machine) * machine.penalty(layout(tile))
+                cycles = shared_cycles(tasks, task, machine)
+                cycles = with_weights(cycles, conv.weight_bytes, count, machine)
+                cycles *= machine.penalty(layout(tile))
                 yield Plan(transforms, tile, cache_tile, chunk, part, cycles, layout(tile))
 
 

@@ -22,7 +22,7 @@ from ...tir.builder import Memory
 from ...tir.formulas import evaluate, locate, read_source
 from ...tir.functions import like
 from ...tir.indexing import Lane, Point, clamped, ravel, unravel
-from ..builder import CpuBuilder
+from ..builder import LINE, CpuBuilder
 from ..machine import Machine
 from ..microkernel import Stream, accumulate, next_panel
 from ..panels import Panel
@@ -117,10 +117,13 @@ class Loops:
         with code.grid((self.bands, tasks), int(plan.cycles)) as (band, part):
             first, count = band * self.size, code.share(self.patches, self.size, band)
             tiles = code.share(ceil_div(self.patches, tile.rows), plan.band, band)
-            # An odd stride keeps the patches of a tile out of each other's cache sets.
-            elements = (self.size, self.products | 1, self.lanes)
-            inputs = code.scratch(Array((blocks, *elements), dtype))
-            sums = code.scratch(Array((tile.vectors, *elements), "float32"))
+            # Odd strides keep the elements of a patch, and the patches of a tile, out of each
+            # other's cache sets.
+            line = max(LINE // code.machine.vector_bytes, 1)
+            stride = (ceil_div(self.size * blocks, line) | 1) * line
+            inputs = code.scratch(Array((self.products, stride, self.lanes), dtype))
+            elements = (tile.vectors, self.size, self.products | 1, self.lanes)
+            sums = code.scratch(Array(elements, "float32"))
             between = code.scratch(Array((*self.spans, self.lanes), dtype))
             wide = replace(between.array, dtype="float32")
             between_sums = between if between.array == wide else code.scratch(wide)
@@ -191,10 +194,15 @@ class Loops:
         order = list(passes.items())[:: -1 if is_input else 1]
         along_axes(self.code, order, self.spans, read, write, between)
 
+    def _input_row(self, t: Expr, block: Expr, i: Expr) -> Expr:
+        """Of patch `i` of tile `t`, among the transformed inputs, which lie as they are read."""
+        return (t * ceil_div(self.conv.depth, self.lanes) + block) * self.tile.rows + i
+
     def _transform_input(
         self, inputs: Memory, between: Memory, block: Expr, i: Expr, corner: Sequence[Expr]
     ) -> None:
-        code, source = self.code, self.source
+        code, source, rows = self.code, self.source, self.tile.rows
+        row = code.number(self._input_row(i // rows, block, i % rows))
 
         def read(at: Sequence[Expr], lane: Expr) -> Expr:
             value = read_source(source, self.operands, self.point(corner, block, at, lane))
@@ -202,7 +210,7 @@ class Loops:
 
         def write(at: Sequence[Expr], value: Callable[[Expr], Expr]) -> None:
             with code.lanes(self.lanes) as v:
-                code.store(inputs, (block, i, ravel(at, self.spans), v), value(v))
+                code.store(inputs, (ravel(at, self.spans), row, v), value(v))
 
         self._passes(read, write, between, is_input=True)
 
@@ -255,16 +263,21 @@ class Loops:
     ) -> None:
         code, tile, depth = self.code, self.tile, self.plan.depth
         run = math.gcd(depth, self.lanes)
-        runs = self.lanes // run
+        runs, first = self.lanes // run, stretch * (depth // self.lanes)
 
         def factors(step: Sequence[Expr], i: Expr, j: int, lane: Expr, _: Expr) -> tuple[Expr, ...]:
             number, k = step
-            block = stretch * (depth // self.lanes) + number // runs
-            value = inputs(block, t * tile.rows + i, product, number % runs * run + k)
+            row = self._input_row(t, first + number // runs, i)
+            value = inputs(product, row, number % runs * run + k)
             return value, *weights(product, number * run + k, j * self.lanes + lane)
 
+        def upcoming(step: Sequence[Expr]) -> Expr:
+            number, k = step
+            row = self._input_row(t, first + number // runs + 1, 0)
+            return inputs(product, row, (number % runs * run + k) * tile.rows)
+
         streams = self._next_weights(column, stretch, product, t)
-        total = accumulate(code, tile, (depth // run, run), factors, streams)
+        total = accumulate(code, tile, (depth // run, run), factors, streams, upcoming=upcoming)
         for j in range(tile.vectors):
             with code.unrolled(tile.rows) as i, code.lanes(self.lanes) as v:
                 at, value = (j, t * tile.rows + i, product, v), total(i, j, v).astype("float32")

@@ -6,18 +6,23 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import islice, product
 
-from ....sizes import ceil_div, size_in_bytes
+from ....sizes import ceil_div
 from ...specs import Conv, Shape
+from ..builder import LINE
 from ..machine import L3_BYTES_PER_CYCLE, Machine
 from ..microkernel import Tile
 from . import direct_plan
-from .cache_tiles import channel_splits, shared_cycles, split_sizes
+from .cache_tiles import MOST_SPILL, channel_splits, shared_cycles, split_sizes, with_weights
 from .transforms import MOST_ROUNDING, Transform
 
 _PASS_CYCLES = 1.5
 """For a vector of a patch, to transform it along one axis."""
-_WEIGHT_CYCLES = 2
+_WEIGHT_CYCLES = 1
 """For a vector of transformed weights, to make it from the taps."""
+_WRITTEN_BYTES_PER_CYCLE = 32
+"""How fast it then goes to L2."""
+_FETCH_CYCLES = 1
+"""For a vector of kept weights, to bring it to L1 for a band's first tile."""
 _MOST_PRODUCTS = 160
 _MAX_DEPTH = 4096
 """Input channels. With more, a band of transformed patches fits no cache."""
@@ -62,8 +67,13 @@ def _plans(
     patches, products = math.prod(grid_of(conv, transforms)), math.prod(t.span for t in transforms)
     transforming = products * _PASS_CYCLES * (1 + sum(t.side > 1 for t in transforms))
     weight_bytes = products * conv.depth * blocks_out * size
-    stored = _tap_bytes(conv) if in_tasks else weight_bytes
+    stored = conv.weight_bytes if in_tasks else weight_bytes
     sum_vectors = lanes // machine.lanes("float32")
+    making = _WEIGHT_CYCLES + size / _WRITTEN_BYTES_PER_CYCLE
+    # A band leaves room for the weights, if they are small enough to stay for the next one.
+    room = machine.l2_bytes * 3 // 4
+    if not in_tasks and weight_bytes <= machine.l2_bytes // 2:
+        room -= weight_bytes
 
     def layout(tile: Tile) -> str:
         sides = "x".join(str(t.side) for t in transforms)
@@ -77,26 +87,37 @@ def _plans(
     if in_tasks and blocks_out > 1:
         # Each tile of channels reads the band again. With one vector, that outweighs the products.
         tiles = [tile for tile in tiles if tile.vectors > 1]
+        if 2 * size == LINE:
+            # Transformed weights are slow to write if a row of them ends within a cache line.
+            tiles = [tile for tile in tiles if tile.vectors % 2 == 0]
     for tile in sorted(tiles, key=alone)[:_TILES_TRIED]:
         rows, columns = ceil_div(patches, tile.rows), ceil_div(blocks_out, tile.vectors)
         tile_bytes = tile.rows * products * (blocks_in + tile.vectors * sum_vectors) * size
         depth = _depth(conv, products * tile.vectors * size, machine) if in_tasks else conv.depth
-        most = max(machine.l2_bytes * 3 // 4 // tile_bytes, 1)
-        for band in islice((n for n in split_sizes(rows) if n <= most), 4 + machine.cores):
+        most = max(room // tile_bytes, 1)
+        bands = [*islice((n for n in split_sizes(rows) if n <= most), 4 + machine.cores)]
+        # One band that spills from L2 may be better than reading larger weights twice.
+        may_spill = most < rows and rows * tile_bytes <= min(MOST_SPILL * machine.l2_bytes, stored)
+        for band in bands + [rows] * may_spill:
             each = band * products * tile.cycles(depth) * (conv.depth // depth)
             each += band * tile.rows * tile.vectors * sum_vectors * transforming
+            if band > most:
+                each += band * tile_bytes / L3_BYTES_PER_CYCLE / 2
             if in_tasks:
                 spills = products * depth * tile.vectors * size > machine.l2_bytes // 2
                 moving = spills * 2 * size / machine.memory_bytes_per_cycle
-                each += products * conv.depth * tile.vectors * (_WEIGHT_CYCLES + moving)
+                each += products * conv.depth * tile.vectors * (making + moving)
                 each += band * tile.rows * products * tile.vectors * (conv.depth // depth - 1)
-            elif weight_bytes + band * tile_bytes > machine.l2_bytes:
+            else:
+                each += products * conv.depth * tile.vectors * _FETCH_CYCLES
+            if not in_tasks and weight_bytes + band * tile_bytes > machine.l2_bytes:
                 again = 1 - 1 / ceil_div(rows, band)
                 each += again * products * conv.depth * tile.vectors * size / L3_BYTES_PER_CYCLE
             for part, tasks in channel_splits(columns, ceil_div(rows, band), machine):
                 task = band * tile.rows * blocks_in * transforming + part * each
-                cycles = _with_weights(shared_cycles(tasks, task, machine), stored, machine)
-                cycles, growth = cycles * machine.penalty(layout(tile)), stored - _tap_bytes(conv)
+                cycles = shared_cycles(tasks, task, machine)
+                cycles = with_weights(cycles, stored, ceil_div(rows, band), machine)
+                cycles, growth = cycles * machine.penalty(layout(tile)), stored - conv.weight_bytes
                 yield Plan(transforms, tile, band, part, cycles, growth, depth, layout(tile))
 
 
@@ -109,20 +130,9 @@ def _depth(conv: Conv, channel_bytes: int, machine: Machine) -> int:
     return max(fitting, default=min(parts, default=conv.depth))
 
 
-def _tap_bytes(conv: Conv) -> int:
-    return size_in_bytes((conv.window.taps, conv.depth, conv.channels), conv.types.stored_weights)
-
-
-def _with_weights(cycles: float, weight_bytes: float, machine: Machine) -> float:
-    """Weights come from memory while the products are made, though never quite for free."""
-    return math.hypot(cycles, weight_bytes / machine.memory_bytes_per_cycle)
-
-
 @lru_cache(maxsize=512)
 def direct_cycles(conv: Conv, machine: Machine) -> float:
-    direct = direct_plan.best(conv, machine)
-    penalty = machine.penalty(direct.layout(direct.plan.tile))
-    return _with_weights(direct.plan.cycles, _tap_bytes(conv) * penalty, machine)
+    return direct_plan.best(conv, machine).plan.cycles
 
 
 @lru_cache(maxsize=512)
