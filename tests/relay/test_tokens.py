@@ -93,7 +93,7 @@ def test_batch_matmul_with_each_pair_of_transposes_and_a_shared_operand():
     y = y.batch_matmul(g.constant(3, 5, 4), True, False)
     y = y.batch_matmul(g.input(1, 6, 4), False, True)
     y = g.input(1, 6, 10).batch_matmul(y, True, True)
-    assert layers(g.check(y)) == "matmul matmul matmul matmul"
+    assert g.check(y) == ["matmul"] * 4 + ["relayout"]
 
 
 @pytest.mark.parametrize("dtype", ["float16", "float32"])

@@ -23,16 +23,21 @@ from .storage import Storage, unnamed
 
 
 def plan(
-    nodes: Sequence[Node], backend: Backend, epilogues_only: bool = False, has_views: bool = False
+    nodes: Sequence[Node],
+    backend: Backend,
+    epilogues_only: bool = False,
+    has_views: bool = False,
+    free_reshapes: bool = False,
 ) -> list[Step]:
     """`nodes` are in the order of evaluation. `epilogues_only` leaves all else around an anchor to
     the IR: the operators before it, and elementwise ones that it cannot take. `has_views` says that
-    the back end reads views, and has the kernels for tokens, which depend on them."""
+    the back end reads views, and has the kernels for tokens, which depend on them.
+    `free_reshapes` says that the IR copies no reshape, not even one that is an output."""
     nodes = rewritten(nodes) if has_views else nodes
     groups = Groups(nodes, epilogues_only)
     if backend.allows_float16:
         allow_float16(groups.fusions, backend.multiplies_float16)
-    storage = Storage(backend)
+    storage = Storage(backend, free_reshapes)
     reader = Reader(storage, read_as_float16(nodes, groups.fusions), has_views)
     planner = _Planner(nodes, storage, reader)
     fusions, firsts = {f.result: f for f in groups.fusions}, groups.fusable_layers()

@@ -86,8 +86,8 @@ def packed_constant(values: np.ndarray, view: View, block: int) -> tuple[np.ndar
 
 
 class Storage:
-    def __init__(self, backend: Backend) -> None:
-        self.backend = backend
+    def __init__(self, backend: Backend, free_reshapes: bool) -> None:
+        self.backend, self._free_reshapes = backend, free_reshapes
         self.steps: list[Step] = []
         self.layouts: dict[Node, Array] = {}
         """The layout in which kernels read each tensor, if it may not be the IR's own."""
@@ -203,8 +203,9 @@ class Storage:
             not is_in_vectors or (array.is_plain and is_reshape)
         ):
             seen, lanes = Seen(self._in_plain_layout(seen.tensor), seen.view), 1
-        # TVM copies an output that is a reshape, and on one thread.
-        if seen.is_laid_out_as(array) and not (wanted.node.escapes and array == wanted.node.array):
+        # Relax copies an output that is a reshape, and on one thread.
+        is_output = wanted.node.escapes and array == wanted.node.array
+        if seen.is_laid_out_as(array) and (self._free_reshapes or not is_output):
             self.steps.append(Reshape(wanted, seen.tensor))
             return wanted
         if array.is_plain and lanes > 1:

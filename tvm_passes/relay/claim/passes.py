@@ -91,7 +91,9 @@ def claim_all(module: tvm.IRModule, backend: Backend, choice: Choice) -> tvm.IRM
     def rewrite(graph: Graph) -> relay.Function | None:
         reader = Reader(graph, backend, choice.taken(graph), has_views := choice.has_views(graph))
         nodes = reader.nodes.in_order()
-        steps = plan(nodes, backend, epilogues_only=not has_views, has_views=has_views)
+        steps = plan(
+            nodes, backend, epilogues_only=not has_views, has_views=has_views, free_reshapes=True
+        )
         writer = Writer(graph, backend, reader.movers, own_copies=has_views)
         return writer.function(steps, reader.nodes)
 
