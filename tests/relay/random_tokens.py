@@ -6,7 +6,6 @@ import numpy as np
 from tvm import relay
 
 from tests.reference import windows
-from tests.relay.support import FOR_STOCK_KERNELS
 from tests.relay.tensors import Model
 
 _SIZES = 1, 2, 3, 4, 5, 6, 8, 12, 16, 20, 24, 32
@@ -15,9 +14,6 @@ _MOST_ELEMENTS = 20_000
 
 class _Chain(Model):
     """Each step takes a tensor and gives the next, or None to be skipped."""
-
-    config = None
-    """For the build."""
 
     def pick(self, options):
         return options[self.rng.integers(len(options))]
@@ -104,7 +100,7 @@ class _Chain(Model):
     def step_resize(self, x):
         if len(x.shape) != 4:
             return None
-        self.config, size = FOR_STOCK_KERNELS, [self.pick(_SIZES[1:8]) for _ in "HW"]
+        size = [self.pick(_SIZES[1:8]) for _ in "HW"]
         mode = self.pick(["half_pixel", "asymmetric", "align_corners"])
         return x.resized(self.layout(), size, mode)
 

@@ -122,7 +122,9 @@ def test_dense_layers(shape, layer, is_constant):
     want = np.tanh(inputs["x"].astype(float) @ inputs["w"].T + bias)
     module = module_of(lambda x, w: relay.tanh(layer(x, w) + const(bias)), **inputs)
     library, _ = build(module, {"w": inputs.pop("w")} if is_constant else None)
-    assert kernels(library)[not is_constant :] == ["tvm_passes_dense"]
+    # Tokens are computed in blocks, as on Relax, and so are copied at the end.
+    copies = ["tvm_passes_relayout"] * (is_constant and len(shape) > 2)
+    assert kernels(library)[not is_constant :] == ["tvm_passes_dense", *copies]
     assert_close(run(library, **inputs)[0], want)
 
 

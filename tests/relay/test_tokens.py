@@ -14,7 +14,7 @@ import tvm_passes
 from tests import reference, strategies
 from tests.cases.tokens import CASES
 from tests.relay.random_tokens import random_chain
-from tests.relay.support import HOST, build, imported, run
+from tests.relay.support import FOR_STOCK_KERNELS, HOST, build, imported, run
 from tests.relay.tensors import TORCH, Model, names
 from tests.support import assert_close, inputs_for, pretending
 
@@ -173,5 +173,5 @@ def test_products_and_rows_stay_relays_with_its_convolutions():
 def test_random_chains(seed, machine):
     g, outputs = random_chain(seed, length=6)
     with pretending(machine):
-        kernels = g.check(*outputs, tolerance=1e-4, config=g.config)
+        kernels = g.check(*outputs, tolerance=1e-4, config=FOR_STOCK_KERNELS)
     assert not any("held" in name for name in kernels)

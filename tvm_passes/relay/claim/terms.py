@@ -50,7 +50,7 @@ def read(nodes: Nodes, call: relay.Call, is_wanted: bool) -> Node | None:
 
 
 def selection(nodes: Nodes, call: relay.Call) -> Node | None:
-    """One of `SELECTIONS`, which may mask an attention's scores, or find rows that are all masked."""
+    """One of `SELECTIONS`, which may mask an attention's scores or find rows that are masked."""
     (first, *others), kind = call.args, operator(call)
     if not all(is_static(x, TESTED) for x in (call, *call.args)):
         return None
