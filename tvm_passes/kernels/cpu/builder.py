@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
-from ..._tvm import Expr, dtype_of, index, prefetch, sealed, tir
+from ..._tvm import Expr, dtype_of, index, llvm_intrinsic, prefetch, sealed, tir
 from ..._tvm.nodes import on_stack
 from ...sizes import ceil_div, power_of_two
 from ..kernel import Kernel
@@ -70,13 +70,16 @@ class CpuBuilder(Builder):
         """Whether `memory` is too large to be still in the core's cache from the last kernel."""
         return memory.array.bytes > self.machine.l2_bytes // 2
 
-    def fetch_ahead(self, memories: Sequence[Memory], point: Point, to_write: bool = False) -> None:
-        """Prefetch past `point`, as a loop streams. The core's own prefetcher stops at a page."""
-        large = list(filter(self.is_large, memories))
+    def fetch_ahead(
+        self, memories: Sequence[Memory], point: Point, to_write: bool = False, least: int = 0
+    ) -> None:
+        """Prefetch past `point`, by at `least` so many bytes, as a loop streams. The core's own
+        prefetcher stops at a page."""
+        large, level = list(filter(self.is_large, memories)), 1 + (least > _AHEAD_BYTES)
         for memory in large:
-            array, ahead = memory.array, _AHEAD_BYTES // (len(large) + to_write)
+            array, ahead = memory.array, max(_AHEAD_BYTES // (len(large) + to_write), least)
             position = ravel(point.index(array, broadcast=True), array.stored_shape)
-            self.emit(prefetch(memory.at(position + ahead // array.itemsize), to_write))
+            self.emit(prefetch(memory.at(position + ahead // array.itemsize), to_write, level))
 
     def fetch_all(self, memory: Memory, start: Expr, size: int) -> None:
         """Prefetch into L2, where it displaces nothing that the loop at hand needs."""
@@ -108,6 +111,13 @@ class CpuBuilder(Builder):
         vector = self.local(len(lanes), dtype)
         self.assign(vector.buffer, whole(vector).indices, tir.Shuffle(parts, lanes))
         return vector
+
+    def fenced(self, vector: Vector) -> Vector:
+        """The same floats, of which LLVM cannot tell how they were made."""
+        dtype, result = dtype_of(whole(vector)), self.local(vector.lanes, dtype_of(vector[0]))
+        value = llvm_intrinsic(dtype, "llvm.arithmetic.fence", whole(vector))
+        self.assign(result.buffer, whole(result).indices, value)
+        return result
 
     def joined(self, vectors: Sequence[Vector]) -> Vector:
         places = [(vector, lane) for vector in vectors for lane in range(vector.lanes)]
@@ -156,7 +166,10 @@ class CpuBuilder(Builder):
         known: dict[Elements, Place] = {(element,): place for element, place in places.items()}
 
         def gather(windows: Sequence[Elements]) -> Vector:
-            return self.gathered([known.get(window) for window in windows], identity, dtype)
+            vector = self.gathered([known.get(window) for window in windows], identity, dtype)
+            # LLVM would shuffle a maximum's bits as integers, and then not find x86's instruction.
+            is_x86_max = identity == -math.inf and self.machine.scalars == "memory"
+            return self.fenced(vector) if is_x86_max and vector.lanes > 1 else vector
 
         def compute(windows: Sequence[Elements]) -> Vector:
             if len(windows[0]) == 1:

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache, partial, reduce
 
 from ..._tvm import Expr, index, tir
@@ -20,7 +20,7 @@ from ..tir import functions as fn
 from ..tir.builder import Vector
 from ..tir.formulas import Output, read_source
 from ..tir.indexing import Lane, Point, divisor, nearest_input
-from .builder import CpuBuilder, Elements, halves
+from .builder import CpuBuilder, Elements, Place, halves
 from .machine import Machine
 from .tasks import TASK_ROW
 
@@ -33,6 +33,22 @@ _OUTSIDE = 1 << 62
 def _as_float(count: Expr, dtype: str) -> Expr:
     """32-bit Arm has no instruction that converts 64 bits."""
     return count.astype("int32").astype(dtype)
+
+
+def _within_one_vector(
+    batches: Sequence[list[Elements]], vectors: Mapping[int, Vector], places: dict[int, Place]
+) -> list[list[Elements]]:
+    """The `vectors`, which are by their first elements, may overlap. A batch that lies within one
+    takes all its elements from there, in fewer shuffles. They get new numbers in `places`."""
+    found = list(batches)
+    for i, batch in enumerate(batches):
+        own = {element for window in batch for element in window}
+        for start, vector in vectors.items():
+            if own <= places.keys() & range(start, start + vector.lanes):
+                offset = _OUTSIDE + 1 + i * (max(vectors) + vector.lanes)
+                places |= {offset + element: (vector, element - start) for element in own}
+                found[i] = [tuple(offset + element for element in window) for window in batch]
+    return found
 
 
 class _Loops:
@@ -218,11 +234,16 @@ class _Blocks(_Loops):
 
     def fetch_ahead(self, columns: Sequence[Expr]) -> None:
         """Prefetch for the window's last rows. The others were read for the output row before."""
-        axes = self.spec.axes[:-1]
+        axes, array, step = self.spec.axes[:-1], self.array, 0
+        if len(axes) > 1:
+            # A window has rows in several planes, whose streams would run into each other.
+            planes = axes[0].stride * math.prod(array.stored_shape[array.stored_axis(3) :])
+            step = planes * array.itemsize
+            step = step if step <= self.code.machine.l2_bytes // 4 else 0
         for tap in itertools.product(*(range(axis.taps)[-axis.stride :] for axis in axes)):
             row = list(map(Axis.input_at, axes, self.place[2:], tap))
             for column in columns:
-                self.code.fetch_ahead(self.inputs, self.point(row, column, index(0)))
+                self.code.fetch_ahead(self.inputs, self.point(row, column, index(0)), least=step)
 
     def by_lane(
         self, batches: list[list[Elements]], elements: list[int], offset: Expr
@@ -239,6 +260,8 @@ class _Blocks(_Loops):
         vectors = self.columns([pieces] if lanes < self.pixels else [[i] for i in pieces], lanes)
         step, width = vectors[0].lanes, len(batches[0])
         places = {element: (vectors[i // step], i % step) for element, i in homes.items()}
+        if self.axis.stride >= self.axis.taps and lanes == self.pixels:
+            batches = _within_one_vector(batches, dict(zip(starts, vectors, strict=True)), places)
         if width == self.pixels:
             return self.code.reduced(batches, places, self.combine, self.identity, step)
         both = [window for batch in batches for window in batch]
