@@ -63,6 +63,10 @@ class _Chain(Tokens):
         a = self.axis(shape)
         return (self.roll(x, a, shape[a], shape[a] // 2), shape) if shape[a] > 1 else None
 
+    def step_shuffle(self, x, shape):
+        groups = self.pick([n for n in range(1, shape[1] + 1) if shape[1] % n == 0])
+        return (self.shuffled(x, shape[0], groups, *shape[1:]), shape) if len(shape) < 5 else None
+
     def step_concat(self, x, shape):
         a, other = self.axis(shape), self.pick([y for y, sizes in self.values if sizes == shape])
         return self.op("Concat", x, other, axis=a), _with(shape, a, 2 * shape[a])

@@ -66,6 +66,11 @@ class Tokens(Net):
             self.reshape(self.transpose(y, 0, 2, 1, 3), batch, tokens, -1), width, width
         )
 
+    def shuffled(self, x, images, groups, channels, *spatial):
+        y = self.reshape(x, images, groups, channels // groups, *spatial)
+        y = self.transpose(y, 0, 2, 1, *range(3, 3 + len(spatial)))
+        return self.reshape(y, images, channels, *spatial)
+
     def roll(self, x, axis, size, by):
         parts = self.cut(x, axis, by, size), self.cut(x, axis, 0, by)
         return self.op("Concat", *parts, axis=axis)
@@ -215,6 +220,15 @@ def attention_across_channels(g):
 @case("dense global_average_pool dense")
 def a_mean_over_tokens(g):
     return g.linear(g.reduce("Mean", g.linear(g.input(2, 9, 8), 8, 32), 1, keepdims=0), 32, 5)
+
+
+@case("conv shuffle conv shuffle conv shuffle conv shuffle conv")
+def shufflenet_units(g):
+    x = g.conv(g.input(2, 3, 5, 4), 44, 1)
+    for _ in range(3):
+        branch = g.relu(g.pointwise(g.cut(x, 1, 22, 44), 22, 22))
+        x = g.shuffled(g.op("Concat", g.cut(x, 1, 0, 22), branch, axis=1), 2, 2, 44, 5, 4)
+    return g.pointwise(x, 44, 8)
 
 
 @case("conv resample resample conv")

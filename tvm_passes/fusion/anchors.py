@@ -19,6 +19,7 @@ from ..kernels.specs import (
     Quantized,
     Resample,
     RowNorm,
+    Shuffle,
     Source,
     View,
     Window,
@@ -124,6 +125,12 @@ def resample(x: Array, axis: int, indices: np.ndarray, weights: np.ndarray | Non
     factors = None if weights is None else Array(weights.shape, x.dtype)
     vectors = [indices.astype(np.int32)] + ([] if weights is None else [weights])
     return Anchor(Resample(source, axis, table, factors, epilogue), vectors=vectors)
+
+
+def shuffle(images: Sequence[Array], channels: Sequence[tuple[int, int]]) -> Anchor:
+    same = Formula.keeping(images[0].dtype)
+    spec = Shuffle(tuple(map(Source.of, images)), tuple(channels), same)
+    return Anchor(spec, frames=[*(View.of(x.shape) for x in images), View.of(spec.shape)])
 
 
 def reduction(x: Array, name: str, axes: tuple[int, ...]) -> Anchor:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -45,7 +46,7 @@ class Anchor:
     scale: np.ndarray | None = None
     """What the weights were divided by. The epilogue first multiplies the result by it."""
     frames: Sequence[View] = ()
-    """Of a product: each input, and then the result, in the shape that the spec gives it."""
+    """Of a product or a shuffle: each input, and then the result, as the spec shapes it."""
     scores: Scores | None = None
 
 
@@ -97,6 +98,24 @@ class Node:
     """The layout that the IR has just copied it from, in which it costs nothing to read."""
     absorbed: Sequence[Node] = field(default=(), repr=False)
     """The operators that it stands for, to name it by."""
+
+
+def users_of(nodes: Sequence[Node]) -> dict[Node, list[Node]]:
+    """A node that reads another twice is listed twice."""
+    users = defaultdict(list)
+    for node in nodes:
+        for x in node.inputs:
+            users[x].append(node)
+    return users
+
+
+def read_by_kernels(nodes: Sequence[Node], passes: Callable[[Node], bool]) -> set[Node]:
+    """Those that an anchor reads, at once or by way of operators for which `passes` holds."""
+    read = set[Node]()
+    for node in reversed(nodes):
+        if isinstance(node.op, Anchor) or (node in read and passes(node)):
+            read.update(node.inputs)
+    return read
 
 
 def operands(node: Any, name: str, number_last: bool = False) -> tuple[Any, ...]:

@@ -18,8 +18,7 @@ from ..kernels.specs import (
     Spec,
     View,
 )
-from .graph import Anchor, Node
-from .rewrites import users_of
+from .graph import Anchor, Node, read_by_kernels, users_of
 
 _MAX_GROUP = 32
 """Elementwise operators in one formula. A longer run is cut, which bounds the size of a kernel."""
@@ -38,7 +37,7 @@ class Fusion:
     anchor: tuple[Node, Anchor] | None = None
     epilogue: list[Node] = field(default_factory=list)
     other_sources: list[tuple[Node, list[Node]]] = field(default_factory=list)
-    """Of a product: each input after the first, and its prologue."""
+    """Of a product or a shuffle: each input after the first, and its prologue."""
     views: list[View] = field(default_factory=list)
     """The reshapes and transposes within the epilogue. The kernel writes as if there were none."""
     operand_views: dict[Node, View] = field(default_factory=dict)
@@ -75,10 +74,7 @@ class Groups:
             for fusion in filter(_writes_views, self.fusions):
                 self._reach_past_views(fusion)
             self._find_the_rest()
-        read = set[Node]()
-        for node in reversed(nodes):
-            if isinstance(node.op, Anchor) or (node in read and isinstance(node.op, View | tuple)):
-                read.update(node.inputs)
+        read = read_by_kernels(nodes, lambda node: isinstance(node.op, View | tuple))
         for fusion in self.fusions:
             fusion.is_read_by_kernels = fusion.result in read
 

@@ -20,6 +20,7 @@ from ..kernels.specs import (
     MatMul,
     Resample,
     RowNorm,
+    Shuffle,
     Source,
     Spec,
     View,
@@ -68,6 +69,16 @@ def _formula(
     return Formula(tuple(array for _, array in pairs), steps), [cast(Argument, x) for x, _ in pairs]
 
 
+def _sources(
+    fusion: Fusion, read: Callable[[Node, Sequence[Node], View], tuple[Source, list]]
+) -> tuple[tuple[Source, ...], list[Argument]]:
+    """Of an anchor that has several inputs, each in its frame, and the operands of them all."""
+    assert fusion.anchor
+    inputs = [(fusion.source, fusion.prologue), *fusion.other_sources]
+    found = [read(*x, frame) for x, frame in zip(inputs, fusion.anchor[1].frames[:-1], strict=True)]
+    return tuple(source for source, _ in found), [x for _, args in found for x in args]
+
+
 class Reader:
     def __init__(self, storage: Storage, rounded: set[Node], has_views: bool) -> None:
         self.storage, self.backend, self.has_views = storage, storage.backend, has_views
@@ -83,6 +94,8 @@ class Reader:
             return self._reduction(fusion, spec)
         if isinstance(spec, MatMul | Attention):
             return self._product(fusion, spec)
+        if isinstance(spec, Shuffle):
+            return self._shuffle(fusion, spec)
         if isinstance(spec, RowNorm):
             return self._row_norm(fusion, spec)
         if isinstance(spec, Dense) and self._has_tokens(fusion, spec):
@@ -250,13 +263,8 @@ class Reader:
     def _product(self, fusion: Fusion, spec: MatMul | Attention) -> Reading:
         assert fusion.anchor
         anchor = fusion.anchor[1]
-        *views, frame = anchor.frames
-        inputs = [(fusion.source, fusion.prologue), *fusion.other_sources]
-        sources, args = zip(
-            *(self._matrices(*x, v) for x, v in zip(inputs, views, strict=True)), strict=True
-        )
-        before = [x for each in args for x in each]
-        epilogue, after = self._epilogue(fusion, frame)
+        sources, before = _sources(fusion, self._matrices)
+        epilogue, after = self._epilogue(fusion, frame := anchor.frames[-1])
         if isinstance(spec, MatMul):
             spec = MatMul(sources[0], sources[1], epilogue, spec.heads)
             return Reading(spec, before, after, anchor, frame)
@@ -269,6 +277,11 @@ class Reader:
             tensor, array = self._framed(flags, read[flags])
             spec, bias = replace(spec, flags=array), [*bias, tensor]
         return Reading(spec, before + bias, after, anchor, frame)
+
+    def _shuffle(self, fusion: Fusion, spec: Shuffle) -> Reading:
+        sources, before = _sources(fusion, self._source)
+        epilogue, after = self._epilogue(fusion, View.of(spec.shape))
+        return Reading(Shuffle(sources, spec.channels, epilogue), before, after)
 
     def _largest(self, x: Node, prologue: Sequence[Node]) -> Seen:
         """The input of a prologue whose layout suits the kernel best, in the shape of `x`."""

@@ -28,7 +28,7 @@ def plan(
     """`nodes` are in the order of evaluation. `epilogues_only` leaves all else around an anchor to
     the IR: the operators before it, and elementwise ones that it cannot take. `has_views` says that
     the back end reads views, and has the kernels for tokens, which depend on them."""
-    nodes = rewritten(nodes) if has_views else nodes
+    nodes = rewritten(nodes, backend.block) if has_views else nodes
     groups = Groups(nodes, epilogues_only)
     if backend.allows_float16:
         allow_float16(groups.fusions, backend.multiplies_float16)

@@ -1,25 +1,16 @@
 """What the planner makes of a graph before it forms kernels, if the back end reads views."""
 
-from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import cast
 
 from ..kernels.specs import FLOATS, Attention, Dense, MatMul, RowNorm, View
 from . import anchors
 from .attention import claim_attention
-from .graph import Anchor, Movement, Node, Unclaimed
+from .graph import Anchor, Movement, Node, Unclaimed, users_of
 from .norms import claim_norm
 from .resampling import claim_resize, claim_roll
-
-
-def users_of(nodes: Sequence[Node]) -> dict[Node, list[Node]]:
-    """A node that reads another twice is listed twice."""
-    users = defaultdict(list)
-    for node in nodes:
-        for x in node.inputs:
-            users[x].append(node)
-    return users
+from .shuffles import claim_shuffles
 
 
 def needed(nodes: Sequence[Node]) -> list[Node]:
@@ -56,9 +47,9 @@ def _past_views(x: Node, frame: View, users: Mapping[Node, Sequence[Node]]) -> t
         # Its operands may be broadcast along any axis, so the view must keep them apart.
         if isinstance(node.op, tuple) and view.through(shape := node.array.shape, [0] * len(shape)):
             return node, view
-        if not isinstance(node.op, View):
+        if not isinstance(step := node.op, View):
             break
-        node, view = node.inputs[0], node.op.then(view)
+        node, view = node.inputs[0], step.then(view)
     return x, frame
 
 
@@ -71,8 +62,9 @@ def _reach_prologues(nodes: Sequence[Node]) -> None:
             node.op = replace(op, frames=[*(view for _, view in found), op.frames[-1]])
 
 
-def rewritten(nodes: Sequence[Node]) -> list[Node]:
-    """With norms, attention, resizes, rolls and other reductions as anchors, changed in place."""
+def rewritten(nodes: Sequence[Node], block_of: Callable[[str], int]) -> list[Node]:
+    """With norms, attention, resizes, rolls, other reductions and shuffles as anchors. The nodes
+    are changed in place. `block_of` gives the channels in a block of a dtype."""
     for node in nodes:
         claim_norm(node)
     users = users_of(nodes := needed(nodes))
@@ -89,4 +81,5 @@ def rewritten(nodes: Sequence[Node]) -> list[Node]:
             node.op = (
                 anchors.reduction(node.inputs[0].array, op.name, op.axes) if is_taken else None
             )
+    claim_shuffles(nodes := needed(nodes), block_of)
     return needed(nodes)

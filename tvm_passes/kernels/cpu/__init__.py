@@ -2,7 +2,7 @@
 
 from .. import specs
 from ..kernel import Rules
-from . import attention, copy, dense, matmul, pool, recurrent, reductions, resample, rows
+from . import attention, copy, dense, matmul, pool, recurrent, reductions, resample, rows, shuffle
 from .conv import depthwise, direct, fused_depthwise, fused_norm, integer_winograd, winograd
 
 RULES: Rules = {
@@ -22,5 +22,6 @@ RULES: Rules = {
     specs.Recurrent: (recurrent.kernel,),
     specs.Resample: (resample.kernel,),
     specs.RowNorm: (rows.kernel,),
+    specs.Shuffle: (shuffle.kernel,),
     **dict.fromkeys(specs.REDUCTIONS, (reductions.kernel,)),
 }

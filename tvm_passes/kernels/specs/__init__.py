@@ -12,13 +12,14 @@ from .recurrent import Recurrent
 from .reductions import GlobalPool, InstanceNorm, InstanceNormGrad
 from .resample import Resample
 from .rows import RowNorm
+from .shuffle import Shuffle
 from .source import Pad, Remap, Source
 from .view import View
 from .window import Window
 
 REDUCTIONS = GlobalPool, InstanceNorm, InstanceNormGrad
 Reduction = GlobalPool | InstanceNorm | InstanceNormGrad | RowNorm
-Spec = Attention | Conv | Copy | Dense | MatMul | Pool | Recurrent | Reduction | Resample
+Spec = Attention | Conv | Copy | Dense | MatMul | Pool | Recurrent | Reduction | Resample | Shuffle
 
 
 def number_type(spec: Spec | FusedLayers) -> str:
