@@ -86,9 +86,9 @@ class Case:
 CASES = {}
 
 
-def case(kernels, opset=17, dtype=np.float32):
+def case(kernels, opset=17):
     def register(build):
-        def make():
+        def make(dtype=np.float32):
             g = Tokens(opset=opset, dtype=dtype)
             return Case(g.model(build(g)), kernels.split())
 

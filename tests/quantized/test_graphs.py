@@ -236,3 +236,19 @@ def test_tensors_of_any_rank_are_converted():
         values = np.float32(net.rng.normal(size=shape))
         net.expect_quantized(net.fed(np.asarray(values)), np.asarray(values, np.float64))
     net.check()
+
+
+def test_the_dense_layers_of_tokens_are_int8_between_float_norms():
+    net = QuantizedNet()
+    x = net.activations(2, 9, 40)
+    for columns in 48, 20:
+        real = x.real
+        real = (real - real.mean(-1, keepdims=True)) / np.sqrt(real.var(-1, keepdims=True) + 1e-5)
+        y = net.op("LayerNormalization", net.dequantize(x), net.constant(np.ones(real.shape[-1])))
+        x = net.expect_quantized(y, real)
+        w = net.filters(net.drawn((real.shape[-1], columns), np.int8), axis=1)
+        y = net.op("MatMul", net.dequantize(x), net.dequantize(w))
+        x = net.expect_quantized(y, x.real @ w.real)
+    names = [(call.kernel, call.number_type) for call in calls(net.check())]
+    assert names.count(("dense", "int8")) == 2
+    assert [kernel for kernel, _ in names].count("layer_norm") == 2

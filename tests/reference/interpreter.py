@@ -151,6 +151,7 @@ OPERATORS = {
     "Div": np.divide,
     "Einsum": lambda *operands, equation: np.einsum(equation, *operands),
     "Elu": lambda x, alpha=1: np.where(x < 0, alpha * np.expm1(x), x),
+    "Equal": np.equal,
     "Erf": np.vectorize(math.erf),
     "Exp": np.exp,
     "Expand": lambda x, sizes: x * np.ones(sizes),

@@ -16,13 +16,7 @@ def test_a_residual_block_is_one_kernel_per_conv(machine):
     y = net.batch_norm(net.conv(net.relu(net.batch_norm(net.conv(x, 8, 1))), 16, 1))
     y = net.op("MaxPool", net.relu(net.op("Add", x, y)), kernel_shape=[2, 2])
     compiled = check(net.model(net.classifier(y, 10)), machine=machine)
-    assert kernels(compiled) == [
-        *["conv"] * 3,
-        "max_pool",
-        "global_average_pool",
-        "relayout",
-        "dense",
-    ]
+    assert kernels(compiled) == [*["conv"] * 3, "max_pool", "global_average_pool", "dense"]
 
 
 @pytest.mark.parametrize("mode", ["reflect", "edge", "wrap", "constant"])

@@ -150,3 +150,15 @@ def test_a_refusal_names_the_layer():
     program = torch.export.export(nn.Sequential(nn.Dropout()), (torch.zeros(1, 2, 5, 5),))
     with pytest.raises(tvm_passes.Error, match="Dropout '0' cannot be imported in training mode"):
         tvm_passes.compile(program)
+
+
+class Masked(nn.Module):
+    def forward(self, input):
+        is_seen = input[0, 0, :, :1] > input[0, 0, :, 0]
+        return nn.functional.scaled_dot_product_attention(*input.chunk(3), is_seen)
+
+
+def test_attention_with_a_row_that_is_all_masked():
+    names = kernels(check(Masked(), 3, 2, 9, 8))
+    assert "attention" in names
+    assert "softmax" not in names

@@ -22,12 +22,14 @@ class Rows(NamedTuple):
     x: Node
     axes: tuple[int, ...]
 
-    @staticmethod
-    def of(x: Node, axes: tuple[int, ...]) -> Rows:
-        """A model in float16 has a cast of its own for each reader."""
-        casts = operands(x, "cast")
-        is_widened = casts and (casts[0].array.dtype, x.array.dtype) == ("float16", "float32")
-        return Rows(casts[0] if is_widened else x, axes)
+    @property
+    def key(self) -> tuple[Any, tuple[int, ...]]:
+        """Equal for the same rows. Each reader of a tensor that is stored in float16, or quantized,
+        has a conversion of its own."""
+        casts = operands(self.x, "cast")
+        if casts and (casts[0].array.dtype, self.x.array.dtype) == ("float16", "float32"):
+            return casts[0], self.axes
+        return operands(self.x, "dequantize") or self.x, self.axes
 
     @property
     def length(self) -> int:
@@ -73,7 +75,7 @@ def _mean(node: Any) -> Rows | None:
 
 
 def _is_of(rows: Rows | None, x: Any) -> bool:
-    return bool(rows and isinstance(x, Node) and Rows.of(*rows) == Rows.of(x, rows.axes))
+    return bool(rows and isinstance(x, Node) and rows.key == Rows(x, rows.axes).key)
 
 
 def _squared(node: Any) -> Node | None:
@@ -99,7 +101,7 @@ def _variance(node: Any) -> Rows | None:
     difference = clamped[0] if clamped and clamped[1:] in ((), (0,)) else node
     if terms := operands(difference, "subtract"):
         squares, rows = _mean_square(terms[0]), _mean(_squared(terms[1]))
-        return rows if squares and rows and Rows.of(*squares) == Rows.of(*rows) else None
+        return rows if squares and rows and squares.key == rows.key else None
     return reduced(node, "variance")
 
 
@@ -129,7 +131,7 @@ def _norm(x: Any, moment: Any) -> tuple[str, Rows, float] | None:
     terms = operands(moment, "add", number_last=True)
     moment, epsilon = terms if terms and isinstance(terms[1], float) else (moment, 0.0)
     centred, rows = _centred(x), _variance(moment)
-    if centred and rows and Rows.of(*centred) == Rows.of(*rows):
+    if centred and rows and centred.key == rows.key:
         return "layer_norm", centred, epsilon
     rows = _mean_square(moment)
     return ("rms_norm", rows, epsilon) if rows and _is_of(rows, x) else None

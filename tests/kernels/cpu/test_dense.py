@@ -2,7 +2,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests import strategies
-from tests.support import check, kernels
+from tests.support import check, layers
 from tvm_passes.compare.net import Net
 
 
@@ -21,7 +21,7 @@ def test_any_matmul_takes_its_bias_and_activation(
     x = net.input(*rows, depth)
     y = net.op("MatMul", x, (net.weights if constant_weights else net.input)(depth, columns))
     y = net.op("LeakyRelu", net.op("Add", y, net.weights(columns)), alpha=0.5)
-    assert kernels(check(net.model(y), machine=machine)) == ["dense"]
+    assert layers(check(net.model(y), machine=machine)) == ["dense"]
 
 
 def test_a_float16_vector_times_a_matrix():

@@ -165,7 +165,7 @@ class _Queries:
         factor, zero = fn.like(1, total) / total, fn.like(0, total)
         if flags := self.loops.flags:
             point = Point((self.batch, Lane(self.first + j, lane, self.lanes), index(0)))
-            return tir.Select(flags.read(point), zero, factor)
+            return tir.Select(flags.read(point).astype("int32") > 0, zero, factor)
         if self.spec.zeroes == "masked":
             return tir.Select(total < 0.5, zero, factor)
         return tir.Select(total > 0, factor, zero) if self.spec.zeroes else factor

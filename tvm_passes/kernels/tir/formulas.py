@@ -57,13 +57,16 @@ def evaluate(
     values: list[Expr] = []
     bindings: list[tuple[Expr, Expr]] = []
     for number, step in enumerate(formula.steps):
-        dtype, args = widened(step.dtype), [values[arg] for arg in step.args]
+        # TVM mistypes temporaries of bool, which it stores as bytes.
+        dtype = "int32" if step.dtype == "bool" else widened(step.dtype)
+        args = [values[arg] for arg in step.args]
         if step.op == "constant":
             is_float_zero = not step.value and dtype in FLOATS
             values.append((hidden_zero if is_float_zero else _constant)(step.value, dtype))
             continue
         if step.op == "operand":
             value = operands[int(step.value)].read(point)
+            value = value.astype(dtype) if step.dtype == "bool" else value
         elif step.op == "lookup":
             value = operands[int(step.value)].at(args[0].astype("int64"))
         elif step.op == "result":
@@ -76,7 +79,7 @@ def evaluate(
         elif step.op in ROUNDINGS:
             value = rounding(formula, step, args[0])
         elif step.op == "where":
-            value = tir.Select(*args)
+            value = tir.Select(args[0] > 0, *args[1:])
         else:
             value = OPERATORS[step.op](*args)
         # An operator may mention its argument twice; a name keeps the tree linear.
