@@ -66,6 +66,14 @@ class CpuBuilder(Builder):
         with tasks as task, self.loops(*extents[shared:]) as inner:
             yield (*unravel(task, extents[:shared]), *inner)
 
+    def scratch(self, array: Array) -> Memory:
+        """TVM shrinks a buffer to the part that is used, even where that depends on a number that
+        is not yet computed. A store to each end keeps the whole."""
+        memory = super().scratch(array)
+        for end in 0, array.size - 1:
+            self.assign(memory.buffer, [index(end)], tir.const(0, array.dtype))
+        return memory
+
     def is_large(self, memory: Memory) -> bool:
         """Whether `memory` is too large to be still in the core's cache from the last kernel."""
         return memory.array.bytes > self.machine.l2_bytes // 2

@@ -63,9 +63,6 @@ def staged_matrix(
     inner, slack = other if is_transposed else axis, code.machine.registers
     height, pitch = (vectors * lanes, squares * lanes) if is_transposed else (0, vectors * lanes)
     copy = code.scratch(Array(((height or shape[other]) * pitch + slack,), dtype))
-    # If that end were only read, TVM would size the buffer by a bound that is not yet computed.
-    with code.lanes(slack) as v:
-        code.store(copy, (copy.array.size - slack + v,), tir.const(0, dtype))
     with code.loop(vectors) as vector:
         if is_transposed:
             with code.loop(squares) as square:
