@@ -172,3 +172,23 @@ def test_run_time_statistics_are_worked_out_once_and_not_for_each_element():
     *small, conv, _ = kernels(check(model, inputs))
     assert conv == "conv"
     assert any("sqrt" in name and "divide" in name for name in small)
+
+
+@pytest.mark.parametrize(
+    ("size", "bias", "pool", "is_first"),
+    [
+        (1, None, {}, True),
+        (1, (20, 1, 1), {"pads": [1] * 4, "ceil_mode": 1}, True),
+        (1, (20, 1, 1), {"pads": [1] * 4, "count_include_pad": 1}, False),
+        (1, (7, 1), {}, False),
+        (3, None, {}, False),
+    ],
+)
+def test_an_average_pool_goes_before_a_1x1_convolution_where_that_is_the_same(
+    size, bias, pool, is_first
+):
+    net = Net()
+    y = net.conv(net.relu(net.batch_norm(net.input(2, 5, 7, 8))), 20, size)
+    y = net.op("Add", y, net.weights(*bias)) if bias else y
+    y = net.relu(net.op("AveragePool", y, kernel_shape=[3, 3], strides=[2, 2], **pool))
+    assert layers(check(net.model(y))) == ["conv", "average_pool"][:: -1 if is_first else 1]

@@ -9,6 +9,7 @@ from . import anchors
 from .attention import claim_attention
 from .graph import Anchor, Movement, Node, Unclaimed, users_of
 from .norms import claim_norm
+from .pool_first import with_pool_first
 from .resampling import claim_resize, claim_roll
 from .shuffles import claim_shuffles
 
@@ -81,5 +82,7 @@ def rewritten(nodes: Sequence[Node], block_of: Callable[[str], int]) -> list[Nod
             node.op = (
                 anchors.reduction(node.inputs[0].array, op.name, op.axes) if is_taken else None
             )
+    users = users_of(nodes := needed(nodes))
+    nodes = [x for node in nodes for x in with_pool_first(node, users)]
     claim_shuffles(nodes := needed(nodes), block_of)
     return needed(nodes)
