@@ -33,7 +33,7 @@ def plan(
     the IR: the operators before it, and elementwise ones that it cannot take. `has_views` says that
     the back end reads views, and has the kernels for tokens, which depend on them.
     `free_reshapes` says that the IR copies no reshape, not even one that is an output."""
-    nodes = rewritten(nodes) if has_views else nodes
+    nodes = rewritten(nodes, backend.block) if has_views else nodes
     groups = Groups(nodes, epilogues_only)
     if backend.allows_float16:
         allow_float16(groups.fusions, backend.multiplies_float16)
