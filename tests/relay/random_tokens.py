@@ -97,6 +97,26 @@ class _Chain(Model):
         expr = relay.nn.max_pool2d(x.expr, 3, padding=1, layout=layout)
         return x.then(expr, np.moveaxis(value, 1, axis))
 
+    def step_transition(self, x):
+        """A DenseNet's, whose pool the planner takes first."""
+        if len(x.shape) != 4 or min(x.shape[1:]) < 2:
+            return None
+        axis = (layout := self.layout()).index("C")
+        x = self.conv(x, layout, n := self.pick(_SIZES))
+        bias = self.pick([self.input, self.constant])(*(n, 1, 1)[: 4 - axis])
+        x = self.pick([x, x + bias])
+        value = windows.average_pool(np.moveaxis(x.value, axis, 1), [2, 2], strides=[2, 2])
+        return x.then(relay.nn.avg_pool2d(x.expr, 2, 2, layout=layout), np.moveaxis(value, 1, axis))
+
+    def step_shuffle(self, x):
+        if len(x.shape) != 4:
+            return None
+        a = (layout := self.layout()).index("C")
+        x = self.conv(x, layout, 12).joined(self.conv(x, layout, 12), a)
+        order = [*range(a), a + 1, a, *range(a + 2, 5)]
+        y = x.reshape(*x.shape[:a], 2, 12, *x.shape[a + 1 :]).transpose(*order).reshape(*x.shape)
+        return self.conv(self.pick([y, y.cut(a, 12, 24)]), layout, 8)
+
     def step_resize(self, x):
         if len(x.shape) != 4:
             return None
