@@ -3,6 +3,7 @@ import resource
 import signal
 import subprocess
 import sys
+import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
@@ -246,6 +247,20 @@ def test_a_process_that_is_killed_leaves_nothing_for_long(folder):
     assert any(path.is_dir() for path in folder.iterdir())
     assert [is_built(GRAPH), is_built(GRAPH)] == [True, False]
     assert all(path.is_file() for path in folder.iterdir())
+
+
+def test_a_draft_that_is_not_yet_locked_is_not_taken_for_abandoned(folder, monkeypatch):
+    def after_another_writer(*args, **options):
+        monkeypatch.setattr(tempfile, "mkdtemp", make)
+        draft = make(*args, **options)
+        store.store("1" * 64, lambda path: path.write_bytes(b"second")).close()
+        return draft
+
+    store, make = cache.Cache.of_user(), tempfile.mkdtemp
+    monkeypatch.setattr(tempfile, "mkdtemp", after_another_writer)
+    with store.store("0" * 64, lambda path: path.write_bytes(b"first")) as file:
+        assert file.read() == b"first"
+    assert len(cache.entries(folder)) == 2
 
 
 def test_writers_race_and_the_entries_used_longest_ago_go(folder, monkeypatch):

@@ -94,9 +94,10 @@ def clear(folder: Path) -> None:
 
 
 def _remove_abandoned_drafts(folder: Path) -> None:
-    """A draft's lock ends with its process, even one that is killed."""
+    """A draft's lock ends with its process, even one that is killed. An empty draft is left, since
+    its writer may be about to take the lock."""
     for path in _listed(folder):
-        if path.name.startswith(_DRAFT):
+        if path.name.startswith(_DRAFT) and _listed(path):
             with suppress(OSError), _locked(path):
                 shutil.rmtree(path)
 
@@ -165,6 +166,7 @@ class Cache:
                 tempfile.TemporaryDirectory(prefix=_DRAFT, dir=self.folder) as drafts,
                 _locked(Path(drafts)),
             ):
+                Path(drafts, "locked").touch()
                 write(draft := Path(drafts, f"entry.{suffix}"))
                 draft.chmod(0o600)
                 file = draft.open("rb")
