@@ -15,7 +15,7 @@ from .indexing import Lane, Point, ravel
 
 def flat_index(memory: tir.Buffer, position: Expr) -> tuple[Expr, ...]:
     """The index of a row-major position. It runs past the last axis, and so needs no division."""
-    return (*[index(0)] * (len(memory.shape) - 1), index(position))
+    return (*[index(0)] * (len(memory.shape) - 1), index(position))[: len(memory.shape)]
 
 
 @dataclass(frozen=True, eq=False)

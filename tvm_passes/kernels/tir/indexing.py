@@ -77,14 +77,15 @@ class Point:
         """The stored index of this position. `broadcast` follows numpy's rules."""
         at, sizes, block = self.spelled_out(), array.shape, array.block
         if array.placement:
-            return (*[0] * (len(array.stored_shape) - 1), self._offset(array))
+            axes = len(array.stored_shape)
+            return (*[0] * (axes - 1), self._offset(array)) if axes else ()
         if self.spatial and sizes[-(rank := len(self.spatial)) :] == self.spatial:
             # Running past the last axis reaches the same element with no division.
             at = (*self.coordinates[:-1], *[0] * (rank - 1), self.coordinates[-1])
             sizes = (*sizes[:-rank], *[0] * rank)
         if broadcast:
-            axes = zip(sizes, at[len(at) - len(sizes) :], strict=True)
-            at = tuple(0 if n == 1 else i for n, i in axes)
+            pairs = zip(sizes, at[len(at) - len(sizes) :], strict=True)
+            at = tuple(0 if n == 1 else i for n, i in pairs)
         if block == 1 or array.last:
             flat = tuple(channel_of(i, n) for i, n in zip(at, array.shape, strict=True))
             return (flat[0], *flat[2:], flat[1]) if array.last else flat
