@@ -24,10 +24,6 @@ class ChannelsLast(Net):
         return self.constant(values, np.int64)
 
 
-def transposes(model):
-    return sum("transpose" in name for name in kernels(model))
-
-
 def test_a_channels_last_network_is_transposed_once():
     net = ChannelsLast()
     x = net.relu(net.layer(net.image(3), 16, 3))
@@ -62,7 +58,9 @@ BETWEEN = {
 def test_operators_between_two_layers_need_no_transpose(case):
     net = ChannelsLast()
     y = BETWEEN[case](net, net.layer(net.image(3), 4, 1))
-    assert transposes(check(net.model(net.relu(net.layer(y, 5, 1))))) == 2
+    names = kernels(check(net.model(net.relu(net.layer(y, 5, 1)))))
+    assert (names[:2], names[-2:]) == (["transpose", "conv"], ["conv", "relayout"])
+    assert not any("transpose" in name for name in names[1:])
 
 
 def test_values_that_are_needed_channels_last_too():

@@ -149,7 +149,7 @@ def test_channels_last_as_tensorflows_converter_writes_it():
     compiled = net.check()
     if ON_A_CPU:
         assert [c.number_type for c in calls(compiled) if c.operations] == ["int8"] * 2
-        assert sum("transpose" in name for name in layers(compiled)) == 2
+        assert layers(compiled) == ["transpose", "conv", "conv"]
 
 
 def test_casts_and_float_weights_as_pytorchs_exporter_writes_them():

@@ -48,6 +48,8 @@ class Machine:
     """True if the core stalls where each row of a tile starts on a new cache line at once."""
     memory_bytes_per_cycle: int = 12
     """How fast a core gets what is in no cache, in the time of two multiply-adds."""
+    has_l3: bool = True
+    """False if no large cache keeps a layer's weights from one pass over them to the next."""
     winograd: bool = True
     """False if the weights must not grow."""
     instructions: tuple[Instruction, ...] = ()
@@ -142,7 +144,7 @@ def _vector_unit(features: set[str]) -> Machine:
     if "avx" in features:
         return Machine(32, 16, memory_bytes_per_cycle=6 if is_amd else 3, instructions=X86)
     # The cores of a board share one narrow channel to memory, and there is little of it.
-    board = Machine(16, 32, memory_bytes_per_cycle=3, cycles_per_byte=0.5)
+    board = Machine(16, 32, memory_bytes_per_cycle=3, has_l3=False, cycles_per_byte=0.5)
     if "zve32f" in features:
         # RISC-V promises a least length, and the code runs on any CPU whose vectors are longer.
         bits = max(int(found[1]) for f in features if (found := re.fullmatch(r"zvl(\d+)b", f)))

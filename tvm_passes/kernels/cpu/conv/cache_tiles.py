@@ -62,7 +62,7 @@ def shared_cycles(tasks: int, cycles: float, machine: Machine) -> float:
 def with_weights(cycles: float, weight_bytes: float, passes: int, machine: Machine) -> float:
     """Weights come from memory during the first of the `passes` over them, while the products are
     made, though never quite for free."""
-    first = cycles / passes
+    first = cycles / passes if machine.has_l3 else cycles
     return cycles - first + math.hypot(first, weight_bytes / machine.memory_bytes_per_cycle)
 
 

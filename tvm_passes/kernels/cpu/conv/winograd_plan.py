@@ -20,9 +20,10 @@ _PASS_CYCLES = 1.5
 _WEIGHT_CYCLES = 1
 """For a vector of transformed weights, to make it from the taps."""
 _WRITTEN_BYTES_PER_CYCLE = 32
-"""How fast it then goes to L2."""
+"""How fast it then goes to L2. A narrower vector takes a whole cycle too."""
 _FETCH_CYCLES = 1
-"""For a vector of kept weights, to bring it to L1 for a band's first tile."""
+"""For a vector of kept weights, to bring it to L1 for a band's first tile. If a cache line holds
+more than two, their products hide the wait."""
 _MOST_PRODUCTS = 160
 _MAX_DEPTH = 4096
 """Input channels. With more, a band of transformed patches fits no cache."""
@@ -69,7 +70,8 @@ def _plans(
     weight_bytes = products * conv.depth * blocks_out * size
     stored = conv.weight_bytes if in_tasks else weight_bytes
     sum_vectors = lanes // machine.lanes("float32")
-    making = _WEIGHT_CYCLES + size / _WRITTEN_BYTES_PER_CYCLE
+    making = _WEIGHT_CYCLES + max(size / _WRITTEN_BYTES_PER_CYCLE, 1)
+    fetching = _FETCH_CYCLES * (2 * size >= LINE)
     # A band leaves room for the weights, if they are small enough to stay for the next one.
     room = machine.l2_bytes * 3 // 4
     if not in_tasks and weight_bytes <= machine.l2_bytes // 2:
@@ -84,6 +86,9 @@ def _plans(
         return count * tile.cycles(conv.depth) * machine.penalty(layout(tile))
 
     tiles = Tile.every(machine, instruction, lanes, math.gcd(conv.depth, lanes))
+    if machine.in_order:
+        # LLVM spills here unless a register is left over from the sums, weights and inputs.
+        tiles = [t for t in tiles if (t.rows + 1) * t.vectors + t.rows < machine.registers]
     if in_tasks and blocks_out > 1:
         # Each tile of channels reads the band again. With one vector, that outweighs the products.
         tiles = [tile for tile in tiles if tile.vectors > 1]
@@ -109,7 +114,7 @@ def _plans(
                 each += products * conv.depth * tile.vectors * (making + moving)
                 each += band * tile.rows * products * tile.vectors * (conv.depth // depth - 1)
             else:
-                each += products * conv.depth * tile.vectors * _FETCH_CYCLES
+                each += products * conv.depth * tile.vectors * fetching
             if not in_tasks and weight_bytes + band * tile_bytes > machine.l2_bytes:
                 again = 1 - 1 / ceil_div(rows, band)
                 each += again * products * conv.depth * tile.vectors * size / L3_BYTES_PER_CYCLE
