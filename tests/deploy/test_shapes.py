@@ -136,8 +136,8 @@ def test_each_shape_has_its_own_capacity(tmp_path):
 
 def test_a_budget_holds_for_all_the_shapes():
     net = Net()
-    model = net.model(net.conv(net.input(1, 64, 24, "width", name="x"), 64, 3))
-    shapes = [{"x": (1, 64, 24, width)} for width in (24, 32)]
+    model = net.model(net.conv(net.input(1, 128, 24, "width", name="x"), 128, 3))
+    shapes = [{"x": (1, 128, 24, width)} for width in (24, 32)]
     full = bundle_of(model, "x86-64-v3", threads=1, shapes=shapes).memory
     budget = full.peak_bytes - 1
     small = bundle_of(model, "x86-64-v3", threads=1, shapes=shapes, max_ram=budget).memory

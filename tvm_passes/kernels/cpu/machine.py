@@ -131,18 +131,19 @@ def notes(target: Target) -> dict[str, str]:
 
 def _vector_unit(features: set[str]) -> Machine:
     """The registers, and all the instructions of the CPU's family."""
-    # Only AMD has SSE4a. One core of an Intel server gets half as much or less from memory.
-    is_amd = "sse4a" in features
+    # One core of an Intel server gets half as much or less from memory. Only AMD has SSE4a, and
+    # a level such as x86-64-v3, which may be either maker's, lacks FSGSBASE.
+    is_intel = "fsgsbase" in features and "sse4a" not in features
     if "avx512f" in features:
         return Machine(
             64,
             32,
-            memory_bytes_per_cycle=12 if is_amd else 4,
-            waits_for_lines=not is_amd,
+            memory_bytes_per_cycle=4 if is_intel else 12,
+            waits_for_lines=is_intel,
             instructions=X86,
         )
     if "avx" in features:
-        return Machine(32, 16, memory_bytes_per_cycle=6 if is_amd else 3, instructions=X86)
+        return Machine(32, 16, memory_bytes_per_cycle=3 if is_intel else 6, instructions=X86)
     # The cores of a board share one narrow channel to memory, and there is little of it.
     board = Machine(16, 32, memory_bytes_per_cycle=3, has_l3=False, cycles_per_byte=0.5)
     if "zve32f" in features:
