@@ -6,12 +6,18 @@ changing its answers, if the CPU and the kernel allow that.
 
 import ctypes
 import os
+import runpy
 import subprocess
-from collections.abc import Iterable
+import sys
+import tempfile
+from collections.abc import Iterable, Sequence
 from pathlib import Path
+
+import tvm_passes
 
 SWITCHES = {"OpenVINO": ("ONEDNN_MAX_CPU_ISA", "AVX2")}
 """A variable of the environment, and its value."""
+_PROFILE = "BENCHMARK_AVX2_PROFILE"
 
 
 def cpu_fact(key: str) -> str:
@@ -23,9 +29,13 @@ def cpu_has(flag: str) -> bool:
     return flag in cpu_fact("flags").split()
 
 
-def write_profile(folder: Path, cores: int, l2_bytes: int) -> Path:
-    path = folder / "avx2.toml"
-    path.write_text(f'format = 1\ncpu = "x86-64-v3"\ncores = {cores}\nl2_kb = {l2_bytes >> 10}\n')
+def write_profile(folder: Path) -> Path:
+    """With this machine's cores and L2 size."""
+    from tvm_passes.kernels.cpu.machine import Machine
+
+    path, host = folder / "avx2.toml", Machine.of(tvm_passes.target("host"))
+    sizes = f"cores = {host.cores}\nl2_kb = {host.l2_bytes >> 10}"
+    path.write_text(f'format = 1\ncpu = "x86-64-v3"\n{sizes}\n')
     return path
 
 
@@ -45,6 +55,20 @@ def hold(mask: str | None) -> None:
         raise SystemExit("Linux refuses to trap CPUID here: pass --only-switches")
 
 
+def run_held(script: Sequence[str]) -> int:
+    """Run a script, with its arguments, in a process that is held from its start."""
+    with tempfile.TemporaryDirectory() as folder:
+        if not (mask := build_mask(Path(folder))):
+            raise SystemExit("this machine cannot hide AVX-512 from a process")
+        variables = os.environ | {_PROFILE: str(write_profile(Path(folder)))}
+        return subprocess.run([sys.executable, __file__, mask, *script], env=variables).returncode
+
+
+def profile() -> str:
+    """What to compile for, in a script that `run_held` may have started."""
+    return os.environ.get(_PROFILE, "host")
+
+
 def described(peers: Iterable[str], is_masked: bool) -> str:
     """Who is held, and how."""
     if is_masked:
@@ -55,3 +79,11 @@ def described(peers: Iterable[str], is_masked: bool) -> str:
         f"Held to AVX2: {', '.join(['our kernels', *held])}. "
         f"Not held, for want of a switch: {', '.join(free) or 'none'}."
     )
+
+
+if __name__ == "__main__":
+    # This loads TVM, which installs a handler of SIGSEGV, and so must come before ours.
+    tvm_passes.target(profile())
+    _, library, *sys.argv = sys.argv
+    hold(library)
+    runpy.run_path(sys.argv[0], run_name="__main__")

@@ -3,8 +3,10 @@
 import argparse
 import math
 import statistics
+import sys
 from functools import partial
 
+import avx2
 import numpy as np
 import onnxruntime as ort
 import openvino as ov
@@ -19,7 +21,7 @@ import tvm_passes
 from tvm_passes import ops
 from tvm_passes.compare import peers, timing
 
-HOST = tvm_passes.target("host")
+HOST = tvm_passes.target(avx2.profile())
 OURS, STOCK, TORCH, LIMIT = "tvm-passes", "Stock TVM", "PyTorch", "Memory"
 PEERS = peers.ONNX_RUNTIME, peers.OPENVINO, TORCH, STOCK
 LARGE = 4e6
@@ -135,7 +137,10 @@ def main():
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--only-ours", action="store_true")
     parser.add_argument("--publish", action="store_true", help="rewrite the manual's figures")
+    parser.add_argument("--avx2", action="store_true", help="hold every engine to AVX2")
     args = parser.parse_args()
+    if args.avx2 and avx2.cpu_has("avx512f") and avx2.profile() == "host":
+        raise SystemExit(avx2.run_held(sys.argv))
     use_threads(None)
     names = OURS, *PEERS, LIMIT
     table = [f"| Layer | From | Threads | {' | '.join(names)} | Lead |", "|---|---|" + "--:|" * 8]
@@ -153,7 +158,9 @@ def main():
                 table.append(f"| {' | '.join(cells)} |")
                 print(table[-1], flush=True)
     print("", *summary(results), sep="\n")
-    if args.publish:
+    if args.publish and args.avx2:
+        publish("kernels", [*summary(results)], part="AVX2")
+    elif args.publish:
         leads = {n: {str(k): lead(t) for k, t in each.items()} for n, each in results.items()}
         ratio_chart("kernels", leads)
         publish(

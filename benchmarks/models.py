@@ -125,7 +125,7 @@ def main(args: argparse.Namespace, scratch: Path) -> None:
     host, target, mask = Machine.of(resolve("host")), args.target, None
     caption = f"{avx2.cpu_fact('model name')}, {host.cores} cores, {host.l2_bytes >> 10} kB of L2."
     if is_held := args.avx2 and avx2.cpu_has("avx512f"):
-        target = str(avx2.write_profile(scratch, host.cores, host.l2_bytes))
+        target = str(avx2.write_profile(scratch))
         mask = None if args.only_switches else avx2.build_mask(scratch)
         caption += " " + avx2.described(args.peers, bool(mask))
     instructions = AVX512 if avx2.cpu_has("avx512f") and not is_held else AVX2
