@@ -78,6 +78,11 @@ class CpuBuilder(Builder):
         """Whether `memory` is too large to be still in the core's cache from the last kernel."""
         return memory.array.bytes > self.machine.l2_bytes // 2
 
+    @staticmethod
+    def per_line(lanes: int, array: Array) -> int:
+        """How many vectors in a row one prefetch serves."""
+        return max(LINE // (lanes * array.itemsize), 1)
+
     def fetch_ahead(
         self, memories: Sequence[Memory], point: Point, to_write: bool = False, least: int = 0
     ) -> None:

@@ -221,7 +221,9 @@ class _Blocks(_Loops):
 
         if math.prod(taps) <= _UNROLLED_ROWS:
             if not self.spec.source.remaps:
-                self.fetch_ahead([pieces[0] for pieces in starts])
+                self.fetch_ahead(
+                    [pieces[0] for pieces in starts[:: code.per_line(lanes, self.array)]]
+                )
             rows = (
                 [read(tap, each) for tap in itertools.product(*map(range, taps))] for each in starts
             )

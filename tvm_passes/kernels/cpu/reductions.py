@@ -181,12 +181,13 @@ class _Loops:
             elements = [reduction.read(self._point(planes, pixel, v))[0] for pixel in pixels]
             return reduction.centre(Point((planes.image, planes.channel(v))), elements)
 
-        def terms(pixel: Expr) -> list[Vector]:
+        def terms(pixel: Expr, chain: int = 0) -> list[Vector]:
             def each(v: Expr) -> Sequence[Expr]:
                 inputs = reduction.read(self._point(planes, pixel, v))
                 return reduction.terms(inputs, [vector[v] for vector in centre])
 
-            code.fetch_ahead(reduction.inputs, self._point(planes, pixel, index(0)))
+            if chain % code.per_line(lanes, self.array) == 0:
+                code.fetch_ahead(reduction.inputs, self._point(planes, pixel, index(0)))
             return code.vectors(lanes, each)
 
         def add(chain: Sequence[Vector], values: Sequence[Vector]) -> None:
@@ -194,12 +195,12 @@ class _Loops:
                 code.update(total, self.combine, value)
 
         centre = code.vectors(lanes, start)
-        chains = [terms((first + i) * self.pixels) for i in range(min(count, _CHAINS))]
+        chains = [terms((first + i) * self.pixels, i) for i in range(min(count, _CHAINS))]
         steps, rest = divmod(count - len(chains), _CHAINS)
         if steps:
             with code.loop(steps) as step:
                 for i, chain in enumerate(chains):
-                    add(chain, terms((first + (step + 1) * _CHAINS + i) * self.pixels))
+                    add(chain, terms((first + (step + 1) * _CHAINS + i) * self.pixels, i))
         for i in range(rest):
             add(chains[i], terms((first + count - rest + i) * self.pixels))
         is_new = [lane >= lanes - tail for lane in range(lanes)]
