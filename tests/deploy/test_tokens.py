@@ -5,8 +5,8 @@ import pytest
 
 from tests.cases.tokens import Tokens
 from tests.deploy.support import bundle_of, check
-from tests.support import kernels
 from tests.support import check as check_here
+from tests.support import kernels
 
 
 def hybrid():
