@@ -30,7 +30,7 @@ def _from_timm(name: str) -> tuple[Any, tuple[int, ...]]:
         for key, values in model.named_parameters():
             if "gamma" in key or (values.ndim == 1 and key.endswith("weight")):
                 values.uniform_(0.5, 1)
-            elif values.ndim == 1 or "attention_biases" in key:
+            elif values.ndim == 1 or not values.any():
                 values.normal_(0, 0.1)
         # One batch gives each BatchNorm the statistics of its real input.
         for module in model.modules():
