@@ -4,17 +4,12 @@ import math
 
 import numpy as np
 
+from .chains import MOST_ELEMENTS, SIZES, Chain
 from .tokens import Tokens
 
-_SIZES = 1, 2, 3, 4, 5, 6, 8, 12, 16, 20, 24, 32
-_MOST_ELEMENTS = 20_000
 
-
-class _Chain(Tokens):
+class _Chain(Chain, Tokens):
     """Each step takes a tensor and its shape, and gives the next pair, or None to be skipped."""
-
-    def pick(self, options):
-        return options[self.rng.integers(len(options))]
 
     def axis(self, shape):
         return int(self.rng.integers(len(shape)))
@@ -78,13 +73,13 @@ class _Chain(Tokens):
         return self.pick([self.gelu, self.relu, lambda x: self.op("Tanh", x)])(x), shape
 
     def step_linear(self, x, shape):
-        return self.linear(x, shape[-1], n := self.pick(_SIZES)), _with(shape, -1, n)
+        return self.linear(x, shape[-1], n := self.pick(SIZES)), _with(shape, -1, n)
 
     def step_conv(self, x, shape):
         if len(shape) not in (3, 4):
             return None
         size, is_depthwise = self.pick([1, 3]), self.rng.random() < 0.3
-        n, rank = shape[1] if is_depthwise else self.pick(_SIZES), len(shape) - 2
+        n, rank = shape[1] if is_depthwise else self.pick(SIZES), len(shape) - 2
         weights = self.weights(n, 1 if is_depthwise else shape[1], *[size] * rank)
         window = {"pads": [size // 2] * 2 * rank, "group": n if is_depthwise else 1}
         return self.op("Conv", x, weights, **window), _with(shape, 1, n)
@@ -107,7 +102,7 @@ class _Chain(Tokens):
         return self.op("Add", x, self.with_number("Mul", y, 0.25)), shape
 
     def step_product(self, x, shape):
-        n, batch = self.pick(_SIZES), [self.pick([1, size]) for size in shape[:-2]]
+        n, batch = self.pick(SIZES), [self.pick([1, size]) for size in shape[:-2]]
         if self.rng.random() < 0.5:
             return self.op("MatMul", x, self.input(*batch, shape[-1], n)), _with(shape, -1, n)
         left = self.pick([self.input, self.random])(*batch, n, shape[-2])
@@ -118,7 +113,7 @@ class _Chain(Tokens):
         k, v = (self.pick([y for y, sizes in self.values if sizes == shape]) for _ in "kv")
         scores = self.op("MatMul", x, self.transpose(k, *range(rank - 2), rank - 1, rank - 2))
         scores = self.op("Add", self.with_number("Div", scores, shape[-1]), self.operand(square))
-        return (self.attend(scores, v), shape) if math.prod(square) < _MOST_ELEMENTS else None
+        return (self.attend(scores, v), shape) if math.prod(square) < MOST_ELEMENTS else None
 
 
 def _with(shape, axis, size):
@@ -127,13 +122,13 @@ def _with(shape, axis, size):
 
 def random_model(seed, length=9, dtype=np.float32):
     g = _Chain(seed, dtype, opset=18)
-    steps = [getattr(g, name) for name in dir(g) if name.startswith("step_")]
+    steps = g.steps()
     steps += [g.step_transpose, g.step_linear, g.step_conv, g.step_elementwise]
-    shape = (g.pick([1, 1, 2]), *(g.pick(_SIZES[1:-3]) for _ in range(g.pick([2, 3]))))
+    shape = (g.pick([1, 1, 2]), *(g.pick(SIZES[1:-3]) for _ in range(g.pick([2, 3]))))
     g.values = [(g.input(*shape), shape)]
     g.values.append(g.pick([g.step_conv, g.step_linear])(*g.values[0]))
     while len(g.values) <= length:
         found = g.pick(steps)(*g.values[-1])
-        if found and math.prod(found[1]) < _MOST_ELEMENTS:
+        if found and math.prod(found[1]) < MOST_ELEMENTS:
             g.values.append(found)
     return g.model(*dict.fromkeys([g.values[-1][0], g.pick(g.values[1:] + g.values[-1:] * 9)[0]]))

@@ -5,18 +5,13 @@ import math
 import numpy as np
 from tvm import relay
 
+from tests.cases.chains import MOST_ELEMENTS, SIZES, Chain
 from tests.reference import windows
 from tests.relay.tensors import Model
 
-_SIZES = 1, 2, 3, 4, 5, 6, 8, 12, 16, 20, 24, 32
-_MOST_ELEMENTS = 20_000
 
-
-class _Chain(Model):
+class _Chain(Chain, Model):
     """Each step takes a tensor and gives the next, or None to be skipped."""
-
-    def pick(self, options):
-        return options[self.rng.integers(len(options))]
 
     def axis(self, x):
         return int(self.rng.integers(len(x.shape)))
@@ -80,13 +75,13 @@ class _Chain(Model):
         return self.pick([x.gelu(), x.apply("maximum", 0), x.apply("tanh"), x.apply("sin")])
 
     def step_linear(self, x):
-        return self.pick([self.linear, self.dense])(x, self.pick(_SIZES))
+        return self.pick([self.linear, self.dense])(x, self.pick(SIZES))
 
     def step_conv(self, x):
         if len(x.shape) != 4:
             return None
         own = x.shape[(layout := self.layout()).index("C")]
-        channels, groups = self.pick([(self.pick(_SIZES), 1)] * 2 + [(own, own)])
+        channels, groups = self.pick([(self.pick(SIZES), 1)] * 2 + [(own, own)])
         return self.conv(x, layout, channels, self.pick([1, 3]), groups)
 
     def step_pool(self, x):
@@ -102,7 +97,7 @@ class _Chain(Model):
         if len(x.shape) != 4 or min(x.shape[1:]) < 2:
             return None
         axis = (layout := self.layout()).index("C")
-        x = self.conv(x, layout, n := self.pick(_SIZES))
+        x = self.conv(x, layout, n := self.pick(SIZES))
         bias = self.pick([self.input, self.constant])(*(n, 1, 1)[: 4 - axis])
         x = self.pick([x, x + bias])
         value = windows.average_pool(np.moveaxis(x.value, axis, 1), [2, 2], strides=[2, 2])
@@ -120,7 +115,7 @@ class _Chain(Model):
     def step_resize(self, x):
         if len(x.shape) != 4:
             return None
-        size = [self.pick(_SIZES[1:8]) for _ in "HW"]
+        size = [self.pick(SIZES[1:8]) for _ in "HW"]
         mode = self.pick(["half_pixel", "asymmetric", "align_corners"])
         return x.resized(self.layout(), size, mode)
 
@@ -141,7 +136,7 @@ class _Chain(Model):
         return self.pick([x + x.reduced(kind, *axes).apply("tanh"), dropped])
 
     def step_product(self, x):
-        n, batch = self.pick(_SIZES), [self.pick([1, size]) for size in x.shape[:-2]]
+        n, batch = self.pick(SIZES), [self.pick([1, size]) for size in x.shape[:-2]]
         make = self.pick([self.input, self.constant])
         if self.rng.random() < 0.5:
             return x @ make(*batch, x.shape[-1], n) * x.shape[-1] ** -0.5
@@ -149,12 +144,12 @@ class _Chain(Model):
 
     def step_batch_matmul(self, x):
         x, flags = x.reshape(-1, *x.shape[-2:]), [self.pick([False, True]) for _ in "ab"]
-        matrix = [x.shape[2 - flags[0]], self.pick(_SIZES)][:: -1 if flags[1] else 1]
+        matrix = [x.shape[2 - flags[0]], self.pick(SIZES)][:: -1 if flags[1] else 1]
         other = self.pick([self.input, self.constant])(self.pick([1, x.shape[0]]), *matrix)
         return x.batch_matmul(other, *flags) * x.shape[2 - flags[0]] ** -0.5
 
     def step_attention(self, x):
-        if math.prod(x.shape[:-1]) * x.shape[-2] > _MOST_ELEMENTS:
+        if math.prod(x.shape[:-1]) * x.shape[-2] > MOST_ELEMENTS:
             return None
         scores = x @ self.earlier(x).swapped() / x.shape[-1]
         mask = self.given(np.tri(x.shape[-2], dtype=bool))
@@ -165,12 +160,12 @@ class _Chain(Model):
 def random_chain(seed, length=8, dtype="float32"):
     """A model and its outputs."""
     g = _Chain(seed, dtype)
-    steps = [getattr(g, name) for name in dir(g) if name.startswith("step_")]
+    steps = g.steps()
     steps += [g.step_transpose, g.step_linear, g.step_conv, g.step_conv, g.step_elementwise]
-    shape = [g.pick(_SIZES[1:-3]) for _ in range(g.pick([2, 3, 3]))]
+    shape = [g.pick(SIZES[1:-3]) for _ in range(g.pick([2, 3, 3]))]
     g.usual, g.values = g.pick(["NCHW", "NHWC"]), [g.input(g.pick([1, 1, 2]), *shape)]
     while len(g.values) <= length:
         y = g.pick(steps)(g.values[-1])
-        if y and len(y.shape) > 1 and y.value.size < _MOST_ELEMENTS:
+        if y and len(y.shape) > 1 and y.value.size < MOST_ELEMENTS:
             g.values.append(y)
     return g, [*dict.fromkeys([g.values[-1], g.pick(g.values[1:] + g.values[-1:] * 5)])]
