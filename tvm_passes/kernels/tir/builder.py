@@ -10,12 +10,11 @@ from functools import partial
 from ..._tvm import NO_ALIAS, Analyzer, Expr, PrimFunc, allocating, buffer, dtype_of, index, tir
 from ..specs import Array, widened
 from .functions import rounded
-from .indexing import Lane, Point, ravel
+from .indexing import Lane, Point, along_last_axis, ravel
 
 
 def flat_index(memory: tir.Buffer, position: Expr) -> tuple[Expr, ...]:
-    """The index of a row-major position. It runs past the last axis, and so needs no division."""
-    return (*[index(0)] * (len(memory.shape) - 1), index(position))[: len(memory.shape)]
+    return along_last_axis(len(memory.shape), position)
 
 
 @dataclass(frozen=True, eq=False)

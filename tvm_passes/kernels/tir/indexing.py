@@ -19,6 +19,11 @@ def unravel(flat: Expr, sizes: Sequence[int]) -> tuple[Expr, ...]:
     return (flat, *reversed(coordinates)) if sizes else ()
 
 
+def along_last_axis(rank: int, position: Expr) -> tuple[Expr, ...]:
+    """The index of a row-major position. It runs past the last axis, and so needs no division."""
+    return (*[index(0)] * (rank - 1), index(position)) if rank else ()
+
+
 def ravel(coordinates: Sequence[Expr], sizes: Sequence[int]) -> Expr:
     """The row-major position of some coordinates. The last may be a vector."""
     *outer, last = (i * math.prod(sizes[axis + 1 :]) for axis, i in enumerate(coordinates))
@@ -77,8 +82,7 @@ class Point:
         """The stored index of this position. `broadcast` follows numpy's rules."""
         at, sizes, block = self.spelled_out(), array.shape, array.block
         if array.placement:
-            axes = len(array.stored_shape)
-            return (*[0] * (axes - 1), self._offset(array)) if axes else ()
+            return along_last_axis(len(array.stored_shape), self._offset(array))
         if self.spatial and sizes[-(rank := len(self.spatial)) :] == self.spatial:
             # Running past the last axis reaches the same element with no division.
             at = (*self.coordinates[:-1], *[0] * (rank - 1), self.coordinates[-1])

@@ -115,9 +115,9 @@ def _plans(
                 each += band * tile.rows * products * tile.vectors * (conv.depth // depth - 1)
             else:
                 each += products * conv.depth * tile.vectors * fetching
-            if not in_tasks and weight_bytes + band * tile_bytes > machine.l2_bytes:
-                again = 1 - 1 / ceil_div(rows, band)
-                each += again * products * conv.depth * tile.vectors * size / L3_BYTES_PER_CYCLE
+                if weight_bytes + band * tile_bytes > machine.l2_bytes:
+                    again = 1 - 1 / ceil_div(rows, band)
+                    each += again * products * conv.depth * tile.vectors * size / L3_BYTES_PER_CYCLE
             for part, tasks in channel_splits(columns, ceil_div(rows, band), machine):
                 task = band * tile.rows * blocks_in * transforming + part * each
                 cycles = shared_cycles(tasks, task, machine)
