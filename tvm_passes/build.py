@@ -117,7 +117,7 @@ class Compiler:
         may_cache: bool = True,
     ) -> None:
         check_threads(threads)
-        if not fingerprint.is_shipped_profile(target):
+        if not fingerprint.is_known_by_name(target):
             _import_compiler()
             from .deploy.profile import resolve
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import os
-import shutil
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -14,7 +13,7 @@ import tvm
 from tvm.target import Target
 
 from ._tvm import PrimFunc, tir
-from .deploy import gpu
+from .deploy import gpu, nvcc
 from .deploy.bundle import stages
 from .errors import Error
 from .files import MARK, check_folder, replacing_files, temporary_folder
@@ -120,7 +119,5 @@ def _code(name: str, func: PrimFunc, target: Target, for_bundle: bool) -> Iterat
         yield ".s", built.inspect_source("s")
         return
     yield ".cu", (source := built.imports[0].inspect_source("cuda"))
-    if shutil.which("nvcc"):
-        with temporary_folder() as folder:
-            ptx = gpu.compiled("ptx", gpu.architecture(target), folder, source.encode())
-            yield ".ptx", ptx.decode()
+    if nvcc.is_installed():
+        yield ".ptx", nvcc.compiled("ptx", gpu.architecture(target), source.encode()).decode()

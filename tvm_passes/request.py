@@ -13,11 +13,11 @@ import tvm
 from tvm.ir.transform import PassContext
 from tvm.target import Target
 
-from .deploy import cpu, gpu
+from .deploy import cpu, gpu, nvcc
 from .deploy.bundle import Bundle, budget
 from .deploy.bundle.memory import Memory
 from .deploy.bundle.steps import Shared, Steps
-from .deploy.executable import Executable, Functions, entry_of
+from .deploy.executable import Executable, Functions, entry_of, with_gathers
 from .deploy.machine_code import Draft, MachineCode
 from .deploy.manifest import Entry, Manifest
 from .deploy.weights import SharedWeights, Weight
@@ -28,6 +28,7 @@ from .fold.report import Report, joined
 from .kernels.backends import Backend, Layouts, forget_kernels
 from .kernels.cpu.machine import L3_BYTES_PER_CYCLE, Machine, is_measured
 from .kernels.kernel import KernelCall
+from .kernels.notes import notes
 from .program import Program
 from .relax.graph import with_defaults
 from .relax.pipeline import Pipeline
@@ -72,8 +73,7 @@ class Request:
         are_listed = count > 1 and not open_batch
         backend = _backend(target, self.precision, threads).following(layouts, are_listed)
         order = self._median_first() if are_listed else range(count)
-        if arch := gpu.architecture(target):
-            gpu.prefer_nvcc()
+        arch = gpu.architecture(target)
         # Each shape is done with before the next, since it has its own copy of the weights.
         draft, shared = Draft(self.code), SharedWeights()
         entries: dict[int, Entry] = {}
@@ -87,7 +87,8 @@ class Request:
                     dump.kernels(shape.module, shape.calls, target, False)
                 names, suffix = draft.add(shape.module), f"_{shape.number}" if count > 1 else ""
                 about = self.signatures[shape.number], names, suffix, target
-                entries[shape.number], own, packed = entry_of(shape.module, *about)
+                entry, own, packed = entry_of(shape.module, *about)
+                entries[shape.number] = with_gathers(entry, draft, target) if arch else entry
             functions, weights = functions | own, weights | shared.share(packed)
             reports.append(shape.report)
             layouts, attrs = shape.layouts, shape.module.attrs
@@ -111,6 +112,7 @@ class Request:
             tuple(open_batch),
             _batch_costs(entries[0], calls[0], backend),
             layouts,
+            cuda_graph=notes(target).get("cuda_graph") == "True",
         )
         executable = Executable(manifest, functions, parts, weights, target, attrs)
         return executable, [calls[number] for number in range(count)]
@@ -205,7 +207,8 @@ def _compiling(target: Target) -> Iterator[None]:
     # But a second context would restart the caller's instruments, which resets some.
     is_watched = bool(PassContext.current().instruments)
     context = nullcontext() if is_watched else with_defaults({"tirx.disable_assert": True})
-    with reported_as("TVM cannot compile the model"), target, context:
+    exactly = nvcc.exactly(arch) if (arch := gpu.architecture(target)) else nullcontext()
+    with reported_as("TVM cannot compile the model"), target, context, exactly:
         yield
 
 

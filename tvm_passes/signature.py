@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 import shlex
 from collections import Counter
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from importlib import import_module
@@ -21,6 +21,13 @@ _CUDA = 2
 _NOT_SHAPES = "input_shapes must map the name of each input to its shape, or be a list of such maps"
 
 InputShapes = Mapping[str, Sequence[int]] | Sequence[Mapping[str, Sequence[int]]]
+Share = Callable[[Any], Any]
+"""From a caller's array on a GPU to something that has a `shape` and a `dtype`."""
+
+
+def _as_tensor(value: Any) -> Any:
+    """TVM's, ready for the default stream."""
+    return import_module("tvm").runtime.from_dlpack(value.__dlpack__(stream=1))
 
 
 @dataclass(frozen=True)
@@ -157,13 +164,13 @@ class Signature:
                 f"fix them, for example with input_shapes={shapes} or {' '.join(flags)}"
             )
 
-    def arrays(self, given: Mapping[str, Any]) -> list[Any]:
-        """The checked inputs of one call, in the model's order: numpy's, or TVM's on a GPU."""
+    def arrays(self, given: Mapping[str, Any], share: Share = _as_tensor) -> list[Any]:
+        """The checked inputs of one call, in the model's order: numpy's, or else from `share`."""
         if not isinstance(given, Mapping):
             names = [port.name for port in self.inputs]
             raise Error(f"inputs must be a dict from name to array; the model's are {names}")
         self.check_names(given)
-        return [_array(port, given) for port in self.inputs]
+        return [_array(port, given, share) for port in self.inputs]
 
     def forms(self, given: Any) -> tuple[list[Any], Hashable]:
         """The inputs as they are, and a key that is equal only if they would pass the same checks
@@ -205,7 +212,7 @@ def _sizes(port: Input, shape: Any) -> tuple[int, ...]:
     return sizes
 
 
-def _array(port: Input, given: Mapping[str, Any]) -> Any:
+def _array(port: Input, given: Mapping[str, Any], share: Share) -> Any:
     if port.name not in given:
         shape = "" if port.shape is None else f" of the shape {_shown(port.shape)}"
         raise Error(f"input {port.name!r} is missing; it must be {port.dtype}{shape}")
@@ -213,10 +220,7 @@ def _array(port: Input, given: Mapping[str, Any]) -> Any:
     try:
         shares = hasattr(value, "__dlpack__") and not isinstance(value, np.ndarray)
         if on_gpu := shares and value.__dlpack_device__()[0] == _CUDA:
-            import tvm
-
-            # The producer makes the default stream, which the kernels run on, wait for its own.
-            array = tvm.runtime.from_dlpack(value.__dlpack__(stream=1))
+            array = share(value)
         else:
             array = np.from_dlpack(value) if shares else np.asarray(value)
     except (BufferError, RuntimeError, TypeError, ValueError) as error:

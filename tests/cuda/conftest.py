@@ -10,7 +10,8 @@ from tests.cuda import emulator
 
 assert "tvm" not in sys.modules, "run tests/cuda by itself"
 os.environ["TVM_PASSES_TEST_TARGET"] = "cuda"
-os.environ.setdefault("TVM_CUDA_COMPILE_MODE", "nvcc")
+# For the tests that build through TVM, as the manual asks of its users.
+os.environ |= {"TVM_CUDA_COMPILE_MODE": "nvcc", "TVM_CUDA_NVCC_NO_FAST_MATH": "1"}
 settings.register_profile(
     "quick", settings.get_profile("quick"), max_examples=8, phases=[Phase.generate]
 )
@@ -21,4 +22,7 @@ if not ctypes.util.find_library("cuda"):
     import tvm
     import tvm.support.nvcc
 
-    tvm.register_global_func("tvm_callback_cuda_compile", emulator.compiled, override=True)
+    from tvm_passes.deploy import nvcc
+
+    tvm.register_global_func("tvm_callback_cuda_compile", emulator.compiled_by_tvm, override=True)
+    nvcc.compiled = lambda kind, arch, source: emulator.compiled(source.decode())

@@ -1,4 +1,4 @@
-// What TVM's CUDA source needs in order to compile with g++ and run on driver.cc.
+// What TVM's CUDA source needs in order to compile with g++ and run on the emulated GPU.
 
 #include <bit>
 #include <cmath>
@@ -7,13 +7,19 @@
 #include <type_traits>
 #include <utility>
 
+#include "emulated.h"
+
 #define __global__
 #define __device__
 #define __host__
+#define __forceinline__ inline
 #define __launch_bounds__(...)
 #define __align__(n) __attribute__((aligned(n)))
 template <typename T> T rsqrt(T x) { return 1 / std::sqrt(x); }
 #define rsqrtf rsqrt<float>
+#ifdef FAST_MATH  // What nvcc's --use_fast_math makes of it.
+#define powf(x, y) exp2f((y) * log2f(x))
+#endif
 #define CUDART_INF_F INFINITY
 #define CUDART_INF double(INFINITY)
 #define CUDART_NAN_F NAN
@@ -43,13 +49,6 @@ VECTORS(double, double)
 template <class T> T max(T a, T b) { return a > b ? a : b; }
 template <class T> T min(T a, T b) { return a < b ? a : b; }
 
-extern "C" {
-extern struct Index { unsigned x, y, z; } threadIdx, blockIdx;
-void __syncthreads();
-uint64_t emulated_shuffle(uint64_t value, unsigned bit);
-void emulated_check(const void *pointer);
-}
-
 template <class T> T __shfl_xor_sync(unsigned, T value, int bit) {
   uint64_t bits = 0;
   memcpy(&bits, &value, sizeof value);
@@ -69,13 +68,47 @@ template <class T> T __shfl_down_sync(unsigned mask, T value, int offset, int wi
   return __shfl_sync(mask, value, lane + offset < width ? lane + offset : lane, width);
 }
 
-template <class T> T argument(void *place) {
-  if constexpr (std::is_pointer_v<T>) emulated_check(*static_cast<T *>(place));
-  return *static_cast<T *>(place);
+// Inline PTX becomes a call: its opcode with underscores, and its operands in their order.
+inline unsigned __cvta_generic_to_shared(const void *) { return 0; }
+inline void cp_async_ca_shared_global(int to, const void *from, int size, int read) {
+  emulated_copy(to, from, size, read);
+}
+#define cp_async_cg_shared_global cp_async_ca_shared_global
+#define cp_async_commit_group emulated_commit
+#define cp_async_wait_group emulated_wait
+template <class... T> void st_shared_b32(int to, T... values) {
+  unsigned words[] = {values...};
+  emulated_store(to, words, sizeof...(T));
+}
+#define st_shared_v2_b32 st_shared_b32
+#define st_shared_v4_b32 st_shared_b32
+inline void ldmatrix_sync_aligned_m8n8_x4_shared_b16(uint &a, uint &b, uint &c, uint &d, int from) {
+  unsigned words[4];
+  emulated_ldmatrix(words, from);
+  a = words[0], b = words[1], c = words[2], d = words[3];
+}
+template <Operand left, class T>
+__attribute__((noinline)) void mma(T &d0, T &d1, T &d2, T &d3, uint a0, uint a1, uint a2, uint a3,
+                                   uint b0, uint b1, T c0, T c1, T c2, T c3) {
+  unsigned a[] = {a0, a1, a2, a3}, b[] = {b0, b1};
+  double p[4];
+  emulated_mma(left, a, b, p);
+  d0 = c0 + p[0], d1 = c1 + p[1], d2 = c2 + p[2], d3 = c3 + p[3];
+}
+#define mma_sync_aligned_m16n8k16_row_col_f32_f16_f16_f32 mma<F16, float>
+#define mma_sync_aligned_m16n8k32_row_col_s32_u8_s8_s32 mma<U8, int>
+#define mma_sync_aligned_m16n8k32_row_col_s32_s8_s8_s32 mma<S8, int>
+
+template <class T> T argument(uint64_t *place) {
+  if constexpr (std::is_pointer_v<T>) emulated_check(*reinterpret_cast<T *>(place), 0);
+  return *reinterpret_cast<T *>(place);
 }
 
-template <class... T> void launch(void (*kernel)(T...), void **places) {
-  [&]<size_t... i>(std::index_sequence<i...>) {
-    kernel(argument<T>(places[i])...);
-  }(std::index_sequence_for<T...>{});
+template <auto kernel, class... T> constexpr Kernel launcher(void (*)(T...)) {
+  auto run = [](uint64_t *places) {
+    [&]<size_t... i>(std::index_sequence<i...>) {
+      kernel(argument<T>(places + i)...);
+    }(std::index_sequence_for<T...>{});
+  };
+  return {run, sizeof...(T), {sizeof(T)...}};
 }

@@ -18,7 +18,6 @@ from tests.onnx.converters.test_open_sizes import test_top_k_of_what_a_filter_le
 from tests.support import assert_close, check, inputs_for, kernels
 from tvm_passes import ops
 from tvm_passes.compare.net import Net, resnet
-from tvm_passes.deploy import gpu
 
 gradient_of_shape = test_any_gradient.hypothesis.inner_test
 del test_any_gradient
@@ -94,11 +93,9 @@ def test_device_arrays_in_give_device_arrays_out():
         tvm_passes.compile(model).run({"x": given})
 
 
-def test_several_shapes_in_one_library_and_out(tmp_path, monkeypatch):
+def test_several_shapes_in_one_library_and_out(tmp_path):
     net = Net()
     model = net.model(net.conv(net.input(1, 4, 8, "width", name="x"), 4, 3))
-    if emulator.driver:
-        monkeypatch.setattr(gpu, "compiled", lambda *args: emulator.compiled(args[-1].decode()))
     inputs = [{"x": normal(1, 4, 8, width)} for width in (8, 5)]
     compiled = tvm_passes.compile(model, "cuda", [{"x": each["x"].shape} for each in inputs])
     compiled.save(path := tmp_path / "model.so")
@@ -112,8 +109,6 @@ def test_a_saved_model_needs_no_compiler(has_driver, tmp_path, monkeypatch):
     net = Net()
     model = net.model(net.instance_norm(net.conv(net.input(1, 4, 8, 8), 4, 3)))
     monkeypatch.setenv("TVM_COMPILE_FORCE_FALLBACK", str(int(not has_driver)))
-    if emulator.driver:
-        monkeypatch.setattr(gpu, "compiled", lambda *args: emulator.compiled(args[-1].decode()))
     tvm_passes.compile(model, "cuda").save(path := tmp_path / "model.so")
     assert b"__global__" not in path.read_bytes()
     (got,) = tvm_passes.load(path).run(inputs := inputs_for(model))
@@ -134,9 +129,7 @@ def test_past_two_to_the_31_elements(op):
         return tensor._create_view((size,), relative_byte_offset=(planes - 1) * size)
 
     last(tensors[0]).copyfrom(plane := np.random.default_rng(0).integers(1, 99, 4096, np.int8))
-    limit = ctypes.c_uint()
-    if emulator.driver:
-        limit = ctypes.c_uint.in_dll(emulator.driver, "emulated_last_blocks")
+    limit = emulator.variable("last_blocks") if emulator.driver else ctypes.c_uint()
     try:
         limit.value = 4
         kernel(*tensors)

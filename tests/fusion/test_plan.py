@@ -14,7 +14,7 @@ from tvm_passes.kernels.specs.pool import adaptive_axes, pool_spec
 class Blocking:
     """A convolution writes blocks of 8 channels, and any other kernel its input's layout."""
 
-    allows_float16 = multiplies_float16 = False
+    allows_float16, float16_sums = False, ""
 
     def kernel(self, spec, weights=""):
         if isinstance(spec, Copy):

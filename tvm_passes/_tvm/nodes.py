@@ -36,6 +36,11 @@ def calls_runtime(kernel: PrimFunc) -> bool:
     return contains(kernel, Call, lambda call: "packed" in (operator(call) or ""))
 
 
+def is_scratch(statement: tir.Stmt) -> bool:
+    """On TVM 0.27: whether it allocates memory that all of a GPU's threads share."""
+    return isinstance(statement, Allocation) and statement.buffer.scope() == "global"
+
+
 def substituted(body: Expr, name: Expr, value: Expr) -> Expr:
     return map_nodes(body, tir.Var, lambda var: value if var.same_as(name) else var)
 

@@ -15,14 +15,20 @@ from .nodes import map_nodes, operator
 
 PHASES = {"llvm": cpu_pipeline, "cuda": cuda_pipeline}
 """For each kind of target, a module with the phases of TVM's default pipeline."""
-_FIRST_GPU = 2, 0
-"""As DLPack numbers it."""
+_BOOKKEEPING = (
+    *("alloc_tensor", "kill_object", "null_value", "vm.builtin.reshape"),
+    *("vm.builtin.check_tensor_info", "vm.builtin.match_shape"),
+)
 
 
-def to_first_gpu(x: relax.Expr, ty: tvm.ir.Type | None = None) -> relax.Expr:
-    return relax.call_pure_packed(
-        "vm.builtin.to_device", x, *_FIRST_GPU, ty_args=x.ty if ty is None else ty
-    )
+def is_bookkeeping(call: relax.Call) -> bool:
+    """Whether a call that is lowered for the virtual machine touches no tensor's elements."""
+    return (operator(call) or getattr(call.op, "global_symbol", "")) in _BOOKKEEPING
+
+
+def from_host(x: relax.Expr, ty: tvm.ir.Type) -> relax.Expr:
+    """A copy on the virtual machine's device. `to_device` would need that one's number now."""
+    return relax.call_dps_packed("runtime.TVMTensorCopyFromTo", [x], ty)
 
 
 def read_on_host(vector: relax.Expr) -> relax.Expr:

@@ -14,6 +14,7 @@ import tvm
 import tvm_ffi
 
 from .._tvm.relax import is_builtin
+from ..deploy import driver
 from ..kernels.kernel import KernelCall
 from ..runtime.memory import Workspace, Workspaces
 from ..runtime.model import Model
@@ -48,7 +49,6 @@ def kernel_times(model: Model, inputs: Inputs) -> list[KernelTime]:
     entry = model._shapes.index(
         model._signature.with_shapes({k: x.shape for k, x in inputs.items()})
     )
-    device = tvm.cuda() if built.manifest.gpu else tvm.cpu()
     calls: list[tuple[str, int]] = []
     runs: list[list[float]] = []
 
@@ -59,7 +59,7 @@ def kernel_times(model: Model, inputs: Inputs) -> list[KernelTime]:
             tensors = (x for x in args if isinstance(x, tvm.runtime.Tensor))
             calls.append((str(name), sum(size_in_bytes(x.shape, x.dtype) for x in tensors)))
         if built.manifest.gpu:
-            device.sync()
+            driver.synchronize()
         runs[-1].append(time.perf_counter())
 
     # In a model of its own, which is dropped with the instrument.

@@ -14,7 +14,7 @@ from tvm.target import Target
 
 from ..errors import Error, reported_as
 from ..files import temporary_folder
-from ..kernels.cpu.machine import notes
+from ..kernels.notes import notes
 from . import cpu, ssh
 from .bundle import Bundle
 from .bundle.ports import Port, Ports

@@ -14,8 +14,8 @@ from tvm import relax
 from tvm.relax.op import vm
 
 from .._tvm import tir
-from .._tvm.nodes import operator
-from .._tvm.relax import fresh_outputs, view_of
+from .._tvm.nodes import Allocation, calls_runtime, contains, is_scratch, operator
+from .._tvm.relax import fresh_outputs, is_bookkeeping, view_of
 from .._tvm.runtime import bytes_of
 from ..sizes import size_in_bytes
 from .manifest import Direct, Entry, Type
@@ -27,10 +27,31 @@ _LEAST_WEIGHT = 1 << 10
 """Bytes. Smaller constants stay with the bytecode."""
 
 
+def only_launches(module: tvm.IRModule) -> bool:
+    """Whether every call of a `main` for a GPU launches the same kernels, in memory of the same
+    sizes, and has no other work for the host."""
+
+    def is_fixed(value: relax.Expr) -> bool:
+        if not isinstance(value, relax.Call):
+            return not isinstance(value, relax.If | relax.Function)
+        if isinstance(value.op, tvm.ir.GlobalVar):
+            func = module[value.op]
+            is_kernel = isinstance(func, tir.PrimFunc) and not calls_runtime(func)
+            return is_kernel and not contains(func, Allocation, is_scratch)
+        if operator(value) == "alloc_storage":
+            return bool(_storage_bytes(value))
+        return is_bookkeeping(value)
+
+    main = module["main"]
+    bindings = (binding for block in main.body.blocks for binding in block.bindings)
+    return all(_types(main.ret_ty)) and all(is_fixed(binding.value) for binding in bindings)
+
+
 def split(
-    module: tvm.IRModule, name: str, output_count: int
+    module: tvm.IRModule, name: str, output_count: int, takes_weights: bool = True
 ) -> tuple[relax.Function, Direct, dict[str, Weight]]:
-    """The function that computes, what it takes, and its weights."""
+    """The function that computes, what it takes, and its weights. On a GPU those stay constants of
+    the virtual machine, which copies them there."""
     main = module["main"]
     types = [*_types(main.ret_ty)]
     types = types if len(types) == output_count else [None] * output_count
@@ -47,7 +68,7 @@ def split(
     }
     others = [storage for storage in sizes if storage not in set(given.values())]
     memory = {each: _vector(each.name, sizes[each]) for each in (*given.values(), *others)}
-    rewriter = _Rewriter(module, memory)
+    rewriter = _Rewriter(module, memory, takes_weights)
     body = rewriter.sequence(main.body)
     params = [*main.params, *memory.values(), *rewriter.params.values()]
     function = relax.Function(params, body, main.ret_ty, main.is_pure, main.attrs)
@@ -85,8 +106,10 @@ def _storage_bytes(value: relax.Expr) -> int | None:
 
 
 class _Rewriter:
-    def __init__(self, module: tvm.IRModule, memory: Mapping[relax.Var, relax.Var]) -> None:
-        self.module, self.memory = module, memory
+    def __init__(
+        self, module: tvm.IRModule, memory: Mapping[relax.Var, relax.Var], takes_weights: bool
+    ) -> None:
+        self.module, self.memory, self.takes_weights = module, memory, takes_weights
         self.sizes_left: set[int | None] = set()
         """Of what the function still allocates."""
         self.params: dict[str, relax.Var] = {}
@@ -124,7 +147,7 @@ class _Rewriter:
 
     def _argument(self, x: relax.Expr) -> relax.Expr:
         tensor = x.value if isinstance(x, tvm.ir.GenericConst) else None
-        if not isinstance(tensor, tvm.runtime.Tensor):
+        if not self.takes_weights or not isinstance(tensor, tvm.runtime.Tensor):
             return x
         kind = str(tensor.dtype), tuple(map(int, tensor.shape))
         if (

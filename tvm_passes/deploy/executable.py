@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -11,9 +12,12 @@ from tvm.target import Target
 
 from .._tvm.nodes import contains
 from .._tvm.relax import external_modules, fresh_outputs, renamed, with_bytecode
-from ..signature import Signature
+from ..kernels.cuda.gather import gather
+from ..kernels.cuda.gpu import Gpu
+from ..signature import Input, Signature
+from ..sizes import itemsize
 from . import direct, gpu, manifest
-from .machine_code import Names, Part
+from .machine_code import Draft, Names, Part
 from .manifest import Contents, Entry, Manifest
 from .weights import Weight
 
@@ -30,12 +34,29 @@ def entry_of(
     names = {var: tvm.ir.GlobalVar(var.name_hint + suffix) if suffix else var for var in own}
     is_recursive = any(contains(f, tvm.ir.GlobalVar, main.same_as) for f in own.values())
     weights: dict[str, Weight] = {}
-    if not gpu.architecture(target) and not is_recursive:
+    on_gpu = bool(gpu.architecture(target))
+    if direct.only_launches(module) if on_gpu else not is_recursive:
         names[main] = tvm.ir.GlobalVar(name := f"tvm_passes_direct{suffix}")
-        own[main], described, weights = direct.split(module, name, count)
+        own[main], described, weights = direct.split(module, name, count, takes_weights=not on_gpu)
         entry = replace(entry, direct=described)
     functions = {names[var]: renamed(f, var, {**kernels, **names}) for var, f in own.items()}
     return entry, functions, weights
+
+
+def with_gathers(entry: Entry, draft: Draft, target: Target) -> Entry:
+    """For a GPU: `draft` gains the kernels with which a call reads inputs that have any strides."""
+
+    def added(port: Input) -> str:
+        if math.prod(shape := port.guess()) < 2:
+            return ""
+        kernel = gather(shape, itemsize(port.dtype), Gpu.of(target))
+        name = "tvm_passes_strided_input"
+        (symbol,) = draft.add(
+            tvm.IRModule({name: kernel.with_attr("global_symbol", name)})
+        ).values()
+        return str(symbol.name_hint)
+
+    return replace(entry, gathers=tuple(map(added, entry.signature.inputs)))
 
 
 @dataclass(frozen=True)

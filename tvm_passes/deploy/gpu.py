@@ -1,16 +1,13 @@
-"""The GPU of this machine, and machine code for one that is elsewhere."""
+"""A target's GPU, and which of this machine's can run its code."""
 
 from __future__ import annotations
-
-import os
-import shutil
-from pathlib import Path
 
 import tvm
 from tvm.target import Target
 
 from ..errors import Error
-from . import tools
+from ..kernels.cuda.gpu import capability
+from . import driver
 
 
 def architecture(target: Target) -> str:
@@ -18,28 +15,31 @@ def architecture(target: Target) -> str:
     return str(target.attrs["arch"]) if target.kind.name == "cuda" else ""
 
 
-def device(arch: str) -> tvm.runtime.Device:
-    """The first GPU, if it can run code for `arch`."""
-    prefer_nvcc()
-    if not (found := tvm.cuda()).exist:
+def runs_on(arch: str, here: int) -> bool:
+    """A later GPU compiles the library's PTX, but not that of an architecture with a suffix: "a" is
+    for just that one, and "f" for the later ones of its major version."""
+    if arch.endswith("a"):
+        return here == capability(arch)
+    return here >= capability(arch) and not (
+        arch.endswith("f") and here // 10 > capability(arch) // 10
+    )
+
+
+def check(arch: str, number: int) -> None:
+    if not runs_on(arch, here := driver.gpus()[number].capability):
+        raise Error(
+            f"the model is for {arch}, which GPU {number}, an sm_{here}, cannot run: compile it on "
+            f"this machine, or name sm_{here} in a profile"
+        )
+
+
+def first(arch: str) -> int:
+    """The number of the first GPU that can run code for `arch`."""
+    if not driver.gpus() or not tvm.cuda().exist:
         raise Error(
             f"the model is for a CUDA GPU ({arch}), and this machine has no CUDA device, or lacks "
-            "NVIDIA's driver or CUDA 13's runtime"
+            "NVIDIA's driver or the CUDA runtime that TVM was built with"
         )
-    if int(here := found.compute_version.replace(".", "")) < int(arch[3:].rstrip("af")):
-        raise Error(f"the model is for {arch}, and this GPU is sm_{here}: name that in a profile")
-    return found
-
-
-def prefer_nvcc() -> None:
-    """TVM's default compiler, NVRTC, needs a Python package that TVM does not install."""
-    if shutil.which("nvcc"):
-        os.environ.setdefault("TVM_CUDA_COMPILE_MODE", "nvcc")
-
-
-def compiled(kind: str, arch: str, folder: Path, source: bytes) -> bytes:
-    """As "ptx", or as a "fatbin": machine code, and PTX for the driver of a later GPU."""
-    (folder / "kernels.cu").write_bytes(source)
-    command = "nvcc", f"--{kind}", "-O3", f"-arch={arch}", "kernels.cu"
-    tools.call(f"nvcc cannot compile the kernels for {arch}", command, folder)
-    return (folder / f"kernels.{kind}").read_bytes()
+    able = (i for i, each in enumerate(driver.gpus()) if runs_on(arch, each.capability))
+    check(arch, number := next(able, 0))
+    return number

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import hashlib
 import math
-import shutil
 from collections.abc import Iterator
 from functools import partial
 from importlib import resources
@@ -27,7 +26,7 @@ from .._tvm.codegen import (
 )
 from ..arena import ALIGNMENT, aligned
 from ..files import temporary_folder
-from . import cpu, gpu, pool, toolchain
+from . import cpu, gpu, nvcc, pool, toolchain
 from .executable import Executable
 from .manifest import Contents
 
@@ -42,6 +41,7 @@ tvm_passes_contents: .incbin "contents.bin"
 
 def linker(target: Target) -> toolchain.Toolchain:
     """For the target's CPU, which for a GPU is the one beside it."""
+    nvcc.check_version(target)
     return toolchain.find(target, ("CXX", "CC"))
 
 
@@ -55,8 +55,8 @@ def link(executable: Executable, path: Path, scratch: Path | None = None) -> Non
         contents = _write_contents(executable, pool.linked(compiler) if has_pool else b"", folder)
         module = executable.for_library(contents)
         rest: bytes | memoryview
-        if arch and shutil.which("nvcc"):
-            rest = with_machine_code(module, partial(gpu.compiled, "fatbin", arch, folder))
+        if arch and nvcc.is_installed():
+            rest = with_machine_code(module, partial(nvcc.compiled, "fatbin", arch))
         else:
             rest = serialized(module)
         own = [part.module for part in executable.parts]

@@ -53,6 +53,9 @@ class Entry:
     fresh_outputs: tuple[int, ...] = ()
     """Those that each call allocates for themselves alone, so that they need no copy."""
     direct: Direct | None = None
+    gathers: tuple[str, ...] = ()
+    """On a GPU: for each input, the kernel that makes it contiguous. A library from before these
+    has none, and has the number of the first GPU in its code."""
 
 
 @dataclass(frozen=True)
@@ -82,6 +85,8 @@ class Manifest:
     layouts: Mapping[str, Sequence[str]] = field(default_factory=dict)
     """How each layer's weights are packed, for builds of other shapes to follow."""
     contents: Contents = field(default_factory=Contents)
+    cuda_graph: bool = False
+    """Whether a `direct` function is recorded once, and then launched as a whole."""
 
     def to_json(self) -> str:
         shapes = [
@@ -108,6 +113,8 @@ class Manifest:
                 "direct": {
                     "version": _DIRECT_VERSION,
                     "functions": [each.direct and asdict(each.direct) for each in self.entries],
+                    "gathers": [each.gathers for each in self.entries],
+                    "cuda_graph": self.cuda_graph,
                     "layouts": self.layouts,
                     "contents": asdict(self.contents),
                 },
@@ -130,8 +137,9 @@ def find(content: Any, path: object) -> Manifest:
     shapes = [data] if number == ONE_SHAPE else data["shapes"]
     direct = data["direct"] if data.get("direct", {}).get("version") == _DIRECT_VERSION else {}
     functions = direct.get("functions", [None] * len(shapes))
+    entries = zip(shapes, functions, direct.get("gathers", [()] * len(shapes)), strict=True)
     return Manifest(
-        tuple(_entry(*each, data["outputs"]) for each in zip(shapes, functions, strict=True)),
+        tuple(_entry(*each, data["outputs"]) for each in entries),
         report_from_dict(data["report"]),
         data["architecture"],
         tuple(data["cpu_features"]),
@@ -141,15 +149,19 @@ def find(content: Any, path: object) -> Manifest:
         data.get("batch_costs", ()),
         direct.get("layouts", {}),
         Contents(**_frozen(direct.get("contents", {}))),
+        direct.get("cuda_graph", False),
     )
 
 
-def _entry(data: Mapping[str, Any], direct: Any, outputs: Sequence[str]) -> Entry:
+def _entry(
+    data: Mapping[str, Any], direct: Any, gathers: Sequence[str], outputs: Sequence[str]
+) -> Entry:
     return Entry(
         signature_from_dict({"inputs": data["inputs"], "outputs": outputs}),
         data.get("function", "main"),
         tuple(data.get("fresh_outputs", ())),
         direct and Direct(**_frozen(direct)),
+        tuple(gathers),
     )
 
 

@@ -15,8 +15,9 @@ from typing import Any
 from tvm.target import Target, codegen
 
 from ..errors import Error, reported_as
-from ..kernels.cpu.machine import with_notes
-from . import cpu, this_cpu
+from ..kernels.cuda.gpu import TENSOR_CORES_SINCE, capability
+from ..kernels.notes import with_notes
+from . import cpu, driver, this_cpu
 
 FORMAT = 1
 _KEYS = {
@@ -29,6 +30,10 @@ _KEYS = {
     "l2_kb": int,
     "winograd": bool,
     "gpu": str,
+    "multiprocessors": int,
+    "cuda": int,
+    "tensor_cores": bool,
+    "cuda_graph": bool,
     "cc": str,
     "qemu_cpu": str,
 }
@@ -38,9 +43,12 @@ _KINDS = {
     str: "a string in quotes",
     list: "a list of strings",
 }
-_MOST = {"cores": 1024, "l2_kb": 1 << 20}
+_MOST = {"cores": 1024, "l2_kb": 1 << 20, "multiprocessors": 1024, "cuda": 99}
 _LONGEST = 1 << 16
 _NOTES = ("l2_kb", "winograd", "cc", "qemu_cpu")
+_GPU_NOTES = ("multiprocessors", "cuda", "tensor_cores", "cuda_graph")
+_ABSENT_GPU = "sm_90"
+"""What "native" means on a machine that has none."""
 
 
 def shipped() -> dict[str, Traversable]:
@@ -118,11 +126,29 @@ def _target(profile: dict[str, Any]) -> Target:
     if "cores" in profile:
         options["num-cores"] = profile["cores"]
     host = Target(with_notes(options, {key: profile[key] for key in _NOTES if key in profile}))
-    if "gpu" not in profile:
-        return host
-    if not re.fullmatch(r"sm_\d{2,3}[af]?", profile["gpu"]):
-        raise Error(f"names the gpu {profile['gpu']!r}, which is no CUDA architecture like 'sm_87'")
-    return Target({"kind": "cuda", "arch": profile["gpu"]}, host)
+    if "gpu" in profile:
+        return Target(_gpu(profile), host)
+    if key := next((key for key in _GPU_NOTES if key in profile), None):
+        raise Error(f"has {key}, which is for a GPU, and names no gpu")
+    return host
+
+
+def _gpu(profile: dict[str, Any]) -> dict[str, Any]:
+    arch, facts = profile["gpu"], {key: profile[key] for key in _GPU_NOTES if key in profile}
+    if arch == "native":
+        arch = _ABSENT_GPU
+        for first in driver.gpus()[:1]:
+            arch = f"sm_{first.capability}"
+            facts.setdefault("multiprocessors", first.multiprocessors)
+    if not re.fullmatch(r"sm_\d{2,3}[af]?", arch):
+        raise Error(
+            f"names the gpu {arch!r}, which is no CUDA architecture like 'sm_87', nor 'native'"
+        )
+    if facts.get("tensor_cores") and capability(arch) < capability(TENSOR_CORES_SINCE):
+        raise Error(
+            f"has tensor_cores = true, which needs {TENSOR_CORES_SINCE} or later, not {arch}"
+        )
+    return with_notes({"kind": "cuda", "arch": arch}, facts)
 
 
 def _cpu(profile: dict[str, Any]) -> dict[str, Any]:

@@ -14,7 +14,7 @@ from pathlib import Path
 from tvm.target import Target, codegen
 
 from ..errors import Error, reported_as
-from ..kernels.cpu.machine import notes
+from ..kernels.notes import notes
 from . import cpu
 from .tools import call
 

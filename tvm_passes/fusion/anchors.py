@@ -84,9 +84,11 @@ def transposed_conv(x: Array, weights: np.ndarray, groups: int, window: Window) 
 
 
 def dense(x: Array, weights: Node) -> Anchor:
-    (source, epilogue), (depth, columns) = _unfused(x), weights.array.shape
-    values = weights.constant
-    spec = Dense(source, columns, epilogue, _types(x, values, depth), values is not None)
+    """A batch of weights is read as it comes, even if it is constant."""
+    (source, epilogue), (*batch, depth, columns) = _unfused(x), weights.array.shape
+    values = None if batch else weights.constant
+    types = _types(x, values, depth)
+    spec = Dense(source, columns, epilogue, types, values is not None, batch=tuple(batch))
     return Anchor(spec, weights if values is None else values)
 
 

@@ -3,7 +3,7 @@
 Each output channel's weights are divided by a power of two, which is exact, and then rounded. The
 epilogue multiplies by it again, in float32. So no weight is too large or too small for float16.
 
-Where the products are made in float16 too, that power is so large that the magnitudes of any
+Where the sums are made in float16 too, that power is so large that the magnitudes of any
 `FLOAT16_TERMS` weights add up to less than 1. A partial sum is then smaller than the largest input,
 and only an input can overflow.
 """
@@ -11,13 +11,14 @@ and only an input can overflow.
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import cast
 
 import numpy as np
 
-from ..kernels.specs import Conv, Dense, NumberTypes
+from ..kernels.specs import Conv, Dense, NumberTypes, Pool
 from ..kernels.specs.conv import needs_direct_sums
 from ..kernels.specs.number_types import FLOAT16_TERMS
-from .graph import Anchor, Node
+from .graph import Anchor, Node, users_of
 from .groups import Fusion
 
 _FORMULA_WEIGHTS = 1024
@@ -40,13 +41,29 @@ def narrowed_if_exact(weights: Node) -> Node:
     return replace(weights, constant=values.astype(np.float16)) if is_exact else weights
 
 
-def allow_float16(fusions: Sequence[Fusion], multiplies: bool) -> None:
-    """Change the layers that can take it. `multiplies` is whether the device does so in float16."""
+def allow_float16(fusions: Sequence[Fusion], sums: str) -> None:
+    """Change the layers that can take it. `sums` is the dtype in which the device adds up products
+    of float16, and is empty if it makes none."""
     for fusion in fusions:
-        if fusion.anchor and _is_rounded(layer := fusion.anchor[1]):
-            node = fusion.anchor[0]
-            node.op = _in_float16(layer, multiplies and not _is_bottleneck(fusion))
-            fusion.anchor = node, node.op
+        if not fusion.anchor:
+            continue
+        node, layer = fusion.anchor
+        if _is_rounded(layer):
+            is_too_rough = sums == "float16" and _is_bottleneck(fusion)
+            node.op = layer = _in_float16(layer, "" if is_too_rough else sums)
+        elif (
+            sums == "float32" and isinstance(spec := layer.spec, Dense) and _is_product(layer, spec)
+        ):
+            types = replace(spec.types, multiplied=("float16", "float16"))
+            node.op = layer = replace(layer, spec=replace(spec, types=types))
+        fusion.anchor = node, layer
+
+
+def _is_product(layer: Anchor, spec: Dense) -> bool:
+    """Of two tensors that the model computes, as in attention. A short one may be geometry, such
+    as points times a matrix."""
+    is_computed = isinstance(layer.weights, Node) and layer.weights.constant is None
+    return is_computed and spec.types.summed == "float32" and spec.depth >= _LEAST_TERMS
 
 
 def _is_rounded(layer: Anchor) -> bool:
@@ -74,21 +91,22 @@ def _is_bottleneck(fusion: Fusion) -> bool:
     return are_sums and all(x.constant is not None for x in others)
 
 
-def _in_float16(layer: Anchor, multiplies: bool) -> Anchor:
-    """`layer` with float16 weights and, if it `multiplies` in float16, such partial sums too."""
+def _in_float16(layer: Anchor, sums: str) -> Anchor:
+    """`layer` with float16 weights and, if it has a dtype for their `sums`, such products too."""
     spec, weights = layer.spec, layer.weights
     assert isinstance(spec, Conv | Dense)
     assert isinstance(weights, np.ndarray)
     is_dense = isinstance(spec, Dense)
     rows = weights.T if is_dense else weights.reshape(len(weights), -1)
-    multiplies = multiplies and spec.types.summed == "float32" and rows.shape[1] >= _LEAST_TERMS
-    if weights.dtype == np.float16 and not multiplies:
-        return layer
-    scale = _scale(rows := rows.astype(np.float32), FLOAT16_TERMS if multiplies else 1)
-    rows = (rows / scale[:, None]).astype(np.float16)
     types = replace(spec.types, stored_weights="float16")
-    if multiplies:
-        types = NumberTypes(("float16", "float16"), "float16", "float16")
+    is_too_short = sums == "float16" and rows.shape[1] < _LEAST_TERMS
+    if sums and types.summed == "float32" and not is_too_short:
+        types = NumberTypes(("float16", "float16"), sums, "float16")
+    terms = FLOAT16_TERMS if types.summed == "float16" else 1
+    if weights.dtype == np.float16 and terms == 1:
+        return replace(layer, spec=replace(spec, types=types))
+    scale = _scale(rows := rows.astype(np.float32), terms)
+    rows = (rows / scale[:, None]).astype(np.float16)
     return replace(
         layer,
         spec=replace(spec, types=types),
@@ -106,16 +124,33 @@ def _scale(rows: np.ndarray, terms: int) -> np.ndarray:
     return np.ldexp(np.float32(1), exponents)
 
 
-def read_as_float16(nodes: Sequence[Node], fusions: Sequence[Fusion]) -> set[Node]:
-    """The float32 results of anchors that every reader would round, and so are stored rounded."""
-    readers: dict[Node, set[Node]] = defaultdict(set)
-    for node in nodes:
-        for x in node.inputs:
-            readers[x].add(node)
-    read = set(readers)
-    for f in fusions:
-        is_rounding = isinstance(f.spec, Conv) and f.spec.types.input == "float16"
-        if f.anchor and is_rounding and not f.prologue:
-            readers[f.source].discard([f.anchor[0], *f.remaps][-1])
-    results = (f.result for f in fusions if f.anchor and f.result.array.dtype == "float32")
-    return {x for x in results if x in read and not x.escapes and not readers[x]}
+def stored_as_float16(nodes: Sequence[Node], fusions: Sequence[Fusion], sums: str) -> set[Node]:
+    """The float32 results of anchors that are stored rounded.
+
+    On a CPU, they are those that every reader would round. Tensor cores, whose `sums` are float32,
+    wait mostly for memory. So there a reader may also be a shortcut's add, or a depthwise layer or
+    a pool whose own result is stored rounded. A norm's input is not: it may vary little about a
+    large mean.
+    """
+    users, rounded, has_tensor_cores = users_of(nodes), set[Node](), sums == "float32"
+    results = {f.result: f for f in fusions if f.anchor}
+    accepted: dict[Node, list[Node]] = defaultdict(list)
+    """For a tensor, the operators that may read it rounded."""
+    for node in reversed(nodes):
+        if not (f := results.get(node)) or not f.anchor:
+            continue
+        is_private = users[node] and not node.escapes and node.array.dtype == "float32"
+        if is_private and set(users[node]) <= set(accepted[node]):
+            rounded.add(node)
+        spec, (anchor, layer) = f.spec, f.anchor
+        is_layer = isinstance(spec, Conv) or (has_tensor_cores and isinstance(spec, Dense))
+        rounds = is_layer and cast(Conv, spec).types.input == "float16"
+        passes_on = has_tensor_cores and node in rounded
+        is_window = rounds or (passes_on and isinstance(spec, Conv | Pool))
+        if is_window and not f.prologue and not isinstance(layer.weights, Node):
+            accepted[f.source].append([anchor, *f.remaps][-1])
+        if passes_on or (has_tensor_cores and rounds):
+            for member in f.epilogue:
+                for x in member.inputs:
+                    accepted[x] += [member] * (x.array.shape == node.array.shape)
+    return rounded

@@ -13,7 +13,7 @@ import numpy as np
 from ..kernels.kernel import Kernel
 from ..kernels.packing import Packing
 from ..kernels.specs import Conv, Dense, FusedLayers, InstanceNorm, Spec, View
-from .float16 import allow_float16, read_as_float16
+from .float16 import allow_float16, stored_as_float16
 from .graph import Anchor, Movement, Node
 from .groups import Fusion, Groups
 from .operands import Reader, Reading
@@ -36,9 +36,10 @@ def plan(
     nodes = rewritten(nodes, backend.block) if has_views else nodes
     groups = Groups(nodes, epilogues_only)
     if backend.allows_float16:
-        allow_float16(groups.fusions, backend.multiplies_float16)
+        allow_float16(groups.fusions, backend.float16_sums)
     storage = Storage(backend, free_reshapes)
-    reader = Reader(storage, read_as_float16(nodes, groups.fusions), has_views)
+    rounded = stored_as_float16(nodes, groups.fusions, backend.float16_sums)
+    reader = Reader(storage, rounded, has_views)
     planner = _Planner(nodes, storage, reader)
     fusions, firsts = {f.result: f for f in groups.fusions}, groups.fusable_layers()
     members = {node for fusion in groups.fusions for node in fusion.members()}

@@ -56,9 +56,10 @@ class Backend:
         return Backend(device, precision == "float16")
 
     @property
-    def multiplies_float16(self) -> bool:
-        rows = self.device.instructions
-        return self.allows_float16 and any(row.summed == "float16" for row in rows)
+    def float16_sums(self) -> str:
+        """The dtype in which layers that multiply in float16 sum. Empty if none does."""
+        rows = self.device.instructions if self.allows_float16 else ()
+        return next((row.summed for row in rows if row.multiplied[0] == "float16"), "")
 
     def following(self, layouts: Layouts, is_size_first: bool) -> Backend:
         """One that keeps to the layouts of other shapes, so that they all share their weights."""
@@ -112,7 +113,7 @@ class Backend:
         """How many channels the blocked layout keeps side by side."""
         if isinstance(self.device, Gpu):
             return 1
-        if self.multiplies_float16 and dtype in ("float16", "float32"):
+        if self.float16_sums and dtype in ("float16", "float32"):
             return self.device.lanes("float16")
         return self.device.lanes(widened(dtype) if dtype in FLOATS else "int32")
 

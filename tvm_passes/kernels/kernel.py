@@ -7,9 +7,6 @@ from typing import Any
 from .packing import Packing
 from .specs import Array, FusedLayers, Spec, number_type
 
-CPU_ONLY = "tvm_passes.cpu_only"
-"""An attribute of a kernel that an importer wrote for the CPU: what the user knows it as."""
-
 
 @dataclass(frozen=True, eq=False)
 class Kernel:

@@ -35,6 +35,7 @@ from .lower.fallback import fuse_ops, has_schedule, keep_scalars, schedule_rest
 from .lower.host import share_with_host
 from .lower.memory import plan_memory
 from .lower.origins import Origins
+from .lower.scratch import lift_scratch
 from .lower.target_workarounds import work_around_faults
 from .lower.wide_sums import widen_sums
 from .names import name_values, names_in
@@ -57,7 +58,7 @@ def _phases(
             tvms.CanonicalizeBindings(),
             channels_first(),
             canonicalize(),
-            keep_quantized(cpu.quantized_dtype if cpu else None),
+            keep_quantized(backend.device.quantized_dtype),
             widen_float16(),
             tvms.CanonicalizeBindings(),
             name_values(layers),
@@ -89,7 +90,7 @@ def _phases(
             tvms.DeadCodeElimination(),
             origins.log_calls(log, has_schedule),
             schedule_rest(backend),
-            *([work_around_faults(target)] if cpu else []),
+            work_around_faults(target) if cpu else lift_scratch(),
         ],
     }
 

@@ -41,7 +41,7 @@ def check_runs_here(manifest: Manifest) -> None:
     if manifest.gpu:
         from ..deploy import gpu
 
-        gpu.device(manifest.gpu)
+        gpu.first(manifest.gpu)
     this_cpu.check_runs(manifest.architecture, manifest.cpu_features)
 
 
@@ -84,10 +84,10 @@ class Build:
     def _new_runner(self) -> Callable[[Entry], Runner]:
         check_runs_here(self.manifest)
         pool, module, weights = the_pool(), self.open_module(), self.weights
-        if arch := self.manifest.gpu:
+        if self.manifest.gpu:
             from .gpu_runner import GpuModule, GpuRunner
 
-            shared = GpuModule(module, arch)
+            shared = GpuModule(module, self.manifest)
             return lambda entry: GpuRunner(entry, shared)
         module = module if isinstance(module, ffi.Object) else ffi.Object.of(module)
         return lambda entry: CpuRunner(entry, module, weights, pool)

@@ -28,8 +28,10 @@ def digest(*facts: object) -> str:
     return hashlib.sha256(json.dumps(facts, default=repr).encode()).hexdigest()
 
 
-def is_shipped_profile(name: object) -> bool:
-    return isinstance(name, str) and f"{name}.toml" in os.listdir(_PACKAGE / "targets")
+def is_known_by_name(target: object) -> bool:
+    """Whether it is a shipped profile that `key` covers. It knows nothing of this machine's GPU."""
+    is_name = isinstance(target, str) and target != "cuda"
+    return is_name and f"{target}.toml" in os.listdir(_PACKAGE / "targets")
 
 
 @cache

@@ -12,6 +12,7 @@ import shutil
 import struct
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -45,7 +46,9 @@ def read(file: BinaryIO, name: object) -> Build:
     places = {digest: (start + at, kind) for digest, (at, kind) in contents.weights.items()}
     first = min((at for at, _ in places.values()), default=(end := start + contents.size))
     before, after = content[:first], content[end:]
-    module = _loaded({0: before, end: after}, _for_gpu if manifest.gpu else _for_cpu)
+    module = _loaded(
+        {0: before, end: after}, partial(_for_gpu, manifest.gpu) if manifest.gpu else _for_cpu
+    )
 
     def write(path: Path) -> None:
         with path.open("wb") as copy:
@@ -72,10 +75,13 @@ def _for_cpu(name: str) -> Any:
     return ffi.function("ffi.Module.load_from_file.so")(name, "so")
 
 
-def _for_gpu(name: str) -> Any:
+def _for_gpu(arch: str, name: str) -> Any:
+    """A library that was saved without nvcc is compiled now."""
     from .._tvm.runtime import load_library
+    from ..deploy import nvcc
 
-    return load_library(name)
+    with nvcc.exactly(arch):
+        return load_library(name)
 
 
 def _loaded(pieces: dict[int, Any], load: Callable[[str], Any]) -> Any:

@@ -53,7 +53,8 @@ class Model:
     def run(self, inputs: Mapping[str, Any], out: Sequence[Any] | None = None) -> list[Any]:
         """The outputs, in the model's order, for arrays given by input name.
 
-        They are new numpy arrays, unless an input is on a GPU: then they are there too, for DLPack.
+        They are new numpy arrays, unless an input is on a GPU: then they are there too, for DLPack,
+        and the work is queued on the caller's stream.
         With `out`, a list of the caller's arrays, they are written into those, which are returned.
         """
         code = self._code
@@ -72,7 +73,7 @@ class Model:
     def _planned(self, inputs: Mapping[str, Any], out: object) -> tuple[list[Any], Plan]:
         """The checked inputs, and their plan, which is kept for the next of the same form."""
         signature, plans = self._code.signature, self._code.plans
-        arrays = signature.arrays(inputs)
+        arrays = signature.arrays(inputs, _device_array)
         plan = self._code.plan(tuple(tuple(x.shape) for x in arrays))
         if any(type(x) is not np.ndarray for x in arrays):
             self._check_gpu_inputs(arrays, out)
@@ -149,6 +150,12 @@ class Model:
     @property
     def _precision(self) -> str | None:
         return self._latest.manifest.precision if self._latest else None
+
+
+def _device_array(value: Any) -> Any:
+    from .gpu_arrays import DeviceArray
+
+    return DeviceArray(value)
 
 
 @interruptible()

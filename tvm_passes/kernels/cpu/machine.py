@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import product
 from pathlib import Path
-from typing import Any, Literal
-from urllib.parse import parse_qsl, urlencode
+from typing import Literal
 
 from tvm.target import Target, codegen
 
 from ...sizes import itemsize
 from ..instruction import Instruction, fastest
+from ..notes import notes
 from ..specs import NumberTypes
 from .instructions import AARCH64, ARMV7, RISCV, X86
 
@@ -118,15 +118,6 @@ def _is_this_cpu(target: Target) -> bool:
 def is_measured(target: Target) -> bool:
     """Whether its number of cores is that of this process."""
     return _is_this_cpu(target) and "num-cores" not in target.attrs
-
-
-def with_notes(options: dict[str, Any], facts: Mapping[str, Any]) -> dict[str, Any]:
-    """A target refuses keys that TVM does not know, so ours travel in its free-form `model`."""
-    return options | ({"model": urlencode(facts)} if facts else {})
-
-
-def notes(target: Target) -> dict[str, str]:
-    return dict(parse_qsl(str(target.attrs.get("model", ""))))
 
 
 def _vector_unit(features: set[str]) -> Machine:

@@ -2,12 +2,12 @@
 
 from .. import specs
 from ..kernel import Rules
-from . import copy, gemm, pool, recurrent, reductions
+from . import copy, depthwise, gemm, pool, recurrent, reductions, tensor_layers
 
 RULES: Rules = {
-    specs.Conv: (gemm.conv,),
+    specs.Conv: (depthwise.conv, tensor_layers.layer, gemm.layer),
     specs.Copy: (copy.kernel,),
-    specs.Dense: (gemm.dense,),
+    specs.Dense: (tensor_layers.layer, gemm.layer),
     specs.FusedLayers: (),
     specs.Pool: (pool.kernel,),
     specs.Recurrent: (recurrent.kernel,),

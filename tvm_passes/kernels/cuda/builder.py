@@ -18,7 +18,7 @@ from ..packing import Packing
 from ..specs import Array, Source, widened
 from ..tir.builder import Builder, Memory, Vector
 from ..tir.divisions import with_safe_divisions
-from ..tir.formulas import evaluate, locate
+from ..tir.formulas import constant, evaluate, locate
 from ..tir.indexing import Point, ravel
 from ..tir.lets import without_lets
 from .gpu import Gpu
@@ -162,7 +162,7 @@ class GpuBuilder(Builder):
         def within(guards: Sequence[tuple[Expr, float]]) -> None:
             with self.lanes(lanes) as v:
                 if guards:
-                    self.set(vector, v, tir.const(guards[0][1], widened(source.dtype)))
+                    self.set(vector, v, constant(guards[0][1], widened(source.dtype)))
                 else:
                     self.set(vector, v, evaluate(source.formula, inputs, locate(source, at(v))[0]))
             if guards:

@@ -1,28 +1,24 @@
 """Convolutions and dense layers, without tensor cores.
 
-Both are a product of matrices. A convolution's left one, with a row for each pixel and a column for
-each tap and channel, is never stored: a block gathers the tile that it needs into shared memory.
+A convolution's left matrix, with a row for each pixel and a column for each tap and channel, is
+never stored: a block gathers the tile that it needs into shared memory.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
 
 from ..._tvm import Expr, tir
 from ...sizes import ceil_div, itemsize
-from ..instruction import Instruction
 from ..kernel import Kernel
 from ..packing import Packing
-from ..specs import Array, Conv, Dense
+from ..specs import Conv, Dense
 from ..tir import functions as fn
 from ..tir.builder import Vector
-from ..tir.formulas import Output
-from ..tir.indexing import Point
-from .builder import GpuBuilder, split, widest
+from .builder import split
 from .gpu import ENOUGH_BLOCKS, Gpu
+from .layers import Product, columns_last, for_one_thread
 
 _STEP = 16
 """Terms that a block takes at a time."""
@@ -37,30 +33,11 @@ _TILES = (
     (16, 32, 4, 4),
 )
 """The rows and columns of a block and of a thread, from the fastest to the smallest."""
-_NARROW = 8
-"""A group with fewer output channels would leave most of a tile empty."""
 
 
-@dataclass(frozen=True, eq=False)
-class _Product:
-    """For each group, `[rows, depth] @ [depth, columns]`. Each function takes the group first."""
-
-    groups: int
-    rows: int
-    depth: int
-    columns: int
-    instruction: Instruction
-    left_lanes: int
-    left: Callable[[Expr, Expr, Expr], Vector]
-    """Takes a row, and the number of a vector in it."""
-    right: Callable[[Expr, Expr, Expr], Expr]
-    write: Callable[[Expr, Expr, Expr, Vector], None]
-    """Takes a row, and the first of some columns."""
-
-
-def _tile(p: _Product, gpu: Gpu) -> tuple[int, int, int, int]:
+def _tile(p: Product, gpu: Gpu) -> tuple[int, int, int, int]:
     """The fastest that fits the GPU, wastes little and makes blocks enough."""
-    size = itemsize(p.instruction.summed)
+    size = itemsize(p.spec.types.summed)
 
     def suits(rows: int, columns: int, own_rows: int, own_columns: int) -> bool:
         blocks = ceil_div(p.rows, rows) * ceil_div(p.columns, columns)
@@ -81,15 +58,17 @@ def _inside(*limits: tuple[Expr, int, int]) -> Expr:
     return not conditions or tir.all(*conditions)
 
 
-def _multiply(code: GpuBuilder, p: _Product) -> str:
+def _multiply(p: Product, left_lanes: int) -> str:
     """While a block multiplies one step's tiles, the next step's are on their way to registers.
 
     Returns the tiles, in words.
     """
+    code, depth = p.code, p.taps * p.spec.depth
+    instruction = code.gpu.instruction(p.spec.types)
     rows, columns, own_rows, own_columns = _tile(p, code.gpu)
     down, across = rows // own_rows, columns // own_columns
-    (left_type, right_type), dtype = p.instruction.multiplied, p.instruction.summed
-    threads, lanes, steps = down * across, math.gcd(p.columns, _RUN), ceil_div(p.depth, _STEP)
+    (left_type, right_type), dtype = instruction.multiplied, instruction.summed
+    threads, lanes, steps = down * across, math.gcd(p.columns, _RUN), ceil_div(depth, _STEP)
     grid = (p.groups, ceil_div(p.rows, rows), ceil_div(p.columns, columns))
     pitch = rows + _RUN  # Keeps the threads that transpose the left tile off each other's banks.
 
@@ -110,21 +89,22 @@ def _multiply(code: GpuBuilder, p: _Product) -> str:
             )
             return [(y, x, code.local(lanes, dtype)) for y, x in places]
 
-        left_shares = shares(rows, _STEP, p.left_lanes, left_type)
+        left_shares = shares(rows, _STEP, left_lanes, left_type)
         right_shares = shares(_STEP, columns, lanes, right_type)
 
         def fetch(step: Expr) -> None:
             for y, k, held in left_shares:
                 code.update(held, partial(fn.like, 0))
                 row, k = top + y, step * (_STEP // held.lanes) + k
-                with code.when(_inside((row, p.rows, rows), (k * held.lanes, p.depth, _STEP))):
-                    code.update(held, lambda _, new: new.astype(left_type), p.left(group, row, k))
+                with code.when(_inside((row, p.rows, rows), (k * held.lanes, depth, _STEP))):
+                    values = _left(p, left_lanes, group, row, k)
+                    code.update(held, lambda _, new: new.astype(left_type), values)
             for k, x, held in right_shares:
                 code.update(held, partial(fn.like, 0))
                 term, column = step * _STEP + k, side + x * lanes
-                is_inside = _inside((term, p.depth, _STEP), (column, p.columns, columns))
+                is_inside = _inside((term, depth, _STEP), (column, p.columns, columns))
                 with code.when(is_inside), code.lanes(lanes) as v:
-                    code.set(held, v, p.right(group, term, column + v).astype(right_type))
+                    code.set(held, v, _right(p, group, term, column + v).astype(right_type))
 
         def own(position: Expr, count: int, run: Expr) -> Expr:
             """Where one of a thread's runs starts. Those of neighbouring threads are adjacent."""
@@ -164,82 +144,25 @@ def _multiply(code: GpuBuilder, p: _Product) -> str:
             with code.when(is_inside):
                 values = Vector(totals.buffer, lanes, i * own_columns + j * lanes)
                 p.write(group, row, column, values)
-    return f"{rows}x{columns} a block, {own_rows}x{own_columns} a thread, {p.instruction.name}"
+    return f"{rows}x{columns} a block, {own_rows}x{own_columns} a thread, {instruction.name}"
 
 
-def conv(spec: Conv, gpu: Gpu) -> Kernel:
-    code, window, source, depth = GpuBuilder(gpu), spec.window, spec.padded, spec.depth
-    output, own = Array(spec.shape, spec.epilogue.dtype, last=True), spec.channels // spec.groups
-    instruction, stored = gpu.instruction(spec.types), spec.types.stored_weights
-    packing = Packing(spec.channels, (spec.channels, depth, window.taps), (2, 1, 0), stored)
-    inputs = code.arguments(source.formula.operands, "x")
-    weights = code.argument(packing.array, "weights")
-    result = Output(code, spec.epilogue, output)
-    pixels = math.prod(window.output)
-
-    def read(row: Expr, tap: Expr, lanes: int, channel: Callable[[Expr], Expr]) -> Vector:
-        image, *position = split(row, (spec.shape[0], *window.output))
-        element = window.input_at(position, split(tap, window.kernel))
-        return code.read(source, inputs, lanes, lambda v: Point((image, channel(v), *element)))
-
-    def write(row: Expr, channel: Expr, values: Vector) -> None:
-        image, pixel = split(row, (spec.shape[0], pixels))
-        with code.lanes(values.lanes) as v:
-            result.write(Point((image, channel + v, pixel), window.output), values[v])
-
-    if own < _NARROW and spec.groups > 1:
-        lanes, dtype = widest(spec.types.input, spec.channels), instruction.summed
-        with code.each(spec.shape[0] * pixels, spec.channels // lanes) as (row, c):
-            total = code.filled(lanes, 0, dtype)
-            with code.loops(window.taps, depth) as (tap, k):
-                x = read(row, tap, lanes, lambda v: (c * lanes + v) // own * depth + k)
-                with code.lanes(lanes) as v:
-                    weight = weights(tap, k, c * lanes + v).astype(dtype)
-                    code.set(total, v, total[v] + x[v].astype(dtype) * weight)
-            write(row, c * lanes, total)
-        return code.kernel("depthwise", output, packing)
-
-    lanes = math.gcd(depth, _RUN) if source.array.last else 1
-
-    def left(group: Expr, row: Expr, k: Expr) -> Vector:
-        tap, c = split(k, (window.taps, depth // lanes))
-        return read(row, tap, lanes, lambda v: group * depth + c * lanes + v)
-
-    sizes = spec.groups, spec.shape[0] * pixels, window.taps * depth, own
-    product = _Product(
-        *sizes,
-        instruction,
-        lanes,
-        left,
-        lambda g, k, column: weights(0, k, g * own + column),
-        lambda g, row, column, values: write(row, g * own + column, values),
-    )
-    return code.kernel("conv", output, packing, tile=_multiply(code, product))
+def _left(p: Product, lanes: int, group: Expr, row: Expr, vector: Expr) -> Vector:
+    tap, k = split(vector, (p.taps, p.spec.depth // lanes))
+    return p.code.read(p.source, p.inputs, lanes, lambda v: p.point(group, row, tap, k * lanes + v))
 
 
-def dense(spec: Dense, gpu: Gpu) -> Kernel:
-    code, source, lanes = GpuBuilder(gpu), spec.source, math.gcd(spec.depth, _RUN)
-    output = Array(spec.shape, spec.epilogue.dtype)
-    inputs = code.arguments(source.formula.operands, "x")
-    stored = spec.types.stored_weights if spec.constant_weights else source.dtype
-    weights = code.argument(Array((spec.depth, spec.columns), stored), "weights")
-    result = Output(code, spec.epilogue, output)
+def _right(p: Product, group: Expr, term: Expr, column: Expr) -> Expr:
+    if isinstance(p.spec, Dense):
+        return p.weight(group, term, column)
+    return p.weights(0, term, group * p.columns + column)
 
-    def left(_: Expr, row: Expr, k: Expr) -> Vector:
-        leading = split(row, spec.shape[:-1])
-        return code.read(source, inputs, lanes, lambda v: Point((*leading, k * lanes + v)))
 
-    def write(_: Expr, row: Expr, column: Expr, values: Vector) -> None:
-        leading = split(row, spec.shape[:-1])
-        with code.lanes(values.lanes) as v:
-            result.write(Point((*leading, column + v)), values[v])
-
-    product = _Product(
-        *(1, spec.rows, spec.depth, spec.columns),
-        gpu.instruction(spec.types),
-        lanes,
-        left,
-        lambda _, k, column: weights.read(Point((k, column))),
-        write,
-    )
-    return code.kernel("dense", output, tile=_multiply(code, product))
+def layer(spec: Conv | Dense, gpu: Gpu) -> Kernel:
+    if isinstance(spec, Conv):
+        p = Product(for_one_thread(spec), gpu, columns_last(spec))
+        lanes = math.gcd(spec.depth, _RUN) if spec.source.array.last else 1
+        return p.kernel("conv", tile=_multiply(p, lanes))
+    as_they_are = Packing(spec.depth, (spec.depth, spec.columns), (0, 1), spec.weights_dtype)
+    p = Product(for_one_thread(spec), gpu, as_they_are if spec.constant_weights else None)
+    return p.kernel("dense", tile=_multiply(p, math.gcd(spec.depth, _RUN)))

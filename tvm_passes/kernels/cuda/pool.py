@@ -33,7 +33,7 @@ class _Threads:
         self.combine, self.identity = fn.reduction(spec.kind, self.array.dtype)
         self.axis = axis = spec.axes[-1]
         self.is_run = bool(axis.stride) and not (self.array.last or spec.source.remaps)
-        self.lanes = widest(self.array.dtype, spec.shape[1 if self.array.last else -1])
+        self.lanes = widest(spec.source.largest.dtype, spec.shape[1 if self.array.last else -1])
         if not self.array.last:
             while self.lanes > 1 and (not self.is_run or self.span() > _HELD_ELEMENTS):
                 self.lanes //= 2

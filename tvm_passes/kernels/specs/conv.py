@@ -44,6 +44,10 @@ class Conv:
         return self.source.shape[1] // self.groups
 
     @property
+    def weights_dtype(self) -> str:
+        return self.types.stored_weights
+
+    @property
     def weight_bytes(self) -> int:
         """As their taps."""
         shape = self.channels, self.depth, self.window.taps

@@ -1,4 +1,4 @@
-"""The spec of `x @ w` for a matrix `w`."""
+"""The spec of `x @ w` for a matrix `w`, or a batch of them."""
 
 import math
 from dataclasses import dataclass
@@ -20,6 +20,12 @@ class Dense:
     constant_weights: bool = True
     """Constant weights are packed. Others are read as they come, `[depth, columns]`."""
     quantized: Quantized | None = None
+    batch: Shape = ()
+    """Only on a GPU: the leading axes of the source, if the weights have them too."""
+
+    @property
+    def weights_dtype(self) -> str:
+        return self.types.stored_weights if self.constant_weights else self.source.dtype
 
     @property
     def shape(self) -> Shape:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from itertools import groupby, takewhile
 
 from ..._tvm import Expr, PrimFunc, dtype_of, tir
-from ..._tvm.nodes import Allocation, Call, contains, map_nodes, operator, substituted
+from ..._tvm.nodes import Call, contains, is_scratch, map_nodes, operator, substituted
 from ..._tvm.schedule import (
     Block,
     BlockNode,
@@ -76,7 +76,7 @@ def _launched(body: tir.Stmt, gpu: Gpu) -> tir.Stmt:
         return (
             contains(statement, tir.AttrStmt, lambda each: each.attr_key == "thread_extent")
             or contains(statement, Call, lambda call: "packed" in (operator(call) or ""))
-            or (isinstance(statement, Allocation) and statement.buffer.scope() == "global")
+            or is_scratch(statement)
         )
 
     statements: list[tir.Stmt] = []

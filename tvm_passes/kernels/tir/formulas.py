@@ -41,7 +41,7 @@ OPERATORS: dict[str, Callable[..., Expr]] = {
 """Each takes and returns values of the `widened` dtype."""
 
 
-def _constant(value: float, dtype: str) -> Expr:
+def constant(value: float, dtype: str) -> Expr:
     return tir.const(value if dtype in FLOATS else int(value), dtype)
 
 
@@ -62,7 +62,7 @@ def evaluate(
         args = [values[arg] for arg in step.args]
         if step.op == "constant":
             is_float_zero = not step.value and dtype in FLOATS
-            values.append((hidden_zero if is_float_zero else _constant)(step.value, dtype))
+            values.append((hidden_zero if is_float_zero else constant)(step.value, dtype))
             continue
         if step.op == "operand":
             value = operands[int(step.value)].read(point)
@@ -148,5 +148,5 @@ def read_source(source: Source, operands: Sequence[Memory], point: Point) -> Exp
     origin, guards = locate(source, point)
     value = evaluate(source.formula, operands, origin)
     for inside, fill in reversed(guards):
-        value = tir.if_then_else(inside, value, _constant(fill, widened(source.dtype)))
+        value = tir.if_then_else(inside, value, constant(fill, widened(source.dtype)))
     return value

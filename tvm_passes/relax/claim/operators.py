@@ -41,10 +41,14 @@ _ON_BYTES = (*MAX_POOLS, "concat", "pad", "repeat", "strided_slice", "take")
 
 
 class Reader:
-    def __init__(self, graph: Graph, has_integers: bool, has_views: bool = False) -> None:
-        """`has_integers` is whether the back end takes layers whose weights are whole numbers, and
-        `has_views` whether it reads views and has the kernels for tokens."""
-        self.graph, self.has_integers, self.has_views = graph, has_integers, has_views
+    def __init__(
+        self, graph: Graph, has_integers: bool, has_views: bool = False, has_batches: bool = False
+    ) -> None:
+        """`has_integers` is whether the back end takes layers whose weights are whole numbers,
+        `has_views` whether it reads views and has the kernels for tokens, and `has_batches` whether
+        its dense layers take a batch of weights."""
+        self.graph, self.has_integers = graph, has_integers
+        self.has_views, self.has_batches = has_views, has_batches
         self.movements: dict[relax.Var, Write] = {}
         self._nodes: dict[relax.Expr, Node] = {}
 
@@ -177,6 +181,10 @@ def _dense(reader: Reader, call: Call, x: Array) -> Anchor | None:
         result = Array(shape(call), dtype(call))
         is_alike = x.dtype == w.array.dtype == result.dtype
         return anchors.product(x, w.array, result) if is_alike else None
+    if len(w.array.shape) > 2:
+        is_batch = reader.has_batches and w.array.shape[:-2] == x.shape[:-2]
+        is_alike = is_static(w.origin, FLOATS) and x.dtype == w.array.dtype == dtype(call)
+        return anchors.dense(x, w) if is_batch and is_alike else None
     is_taken = _takes(reader, call, x, w) and len(w.array.shape) == 2
     return anchors.dense(x, narrowed_if_exact(w)) if is_taken else None
 

@@ -48,8 +48,9 @@ class _Writer:
         if not isinstance(block, relax.DataflowBlock):
             yield from block.bindings
             return
-        is_cpu = isinstance(self.backend.device, Machine)
-        reader = Reader(self.graph, has_integers=is_cpu, has_views=is_cpu)
+        is_cpu = isinstance(device := self.backend.device, Machine)
+        has_integers = bool(device.quantized_dtype)
+        reader = Reader(self.graph, has_integers, has_views=is_cpu, has_batches=not is_cpu)
         bindings = {reader.read(binding): binding for binding in block.bindings}
         for step in plan(needed(list(bindings)), self.backend, has_views=is_cpu):
             if isinstance(step, Node):

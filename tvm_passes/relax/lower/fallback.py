@@ -10,13 +10,13 @@ from tvm import relax
 
 from ..._tvm import PrimFunc, keeping_errors, tir
 from ..._tvm.nodes import contains, map_nodes
-from ...errors import Error
 from ...kernels import registry
 from ...kernels.backends import Backend
+from ...kernels.cuda import suppression
 from ...kernels.cuda.gpu import Gpu
-from ...kernels.kernel import CPU_ONLY
 from ...kernels.te import calls
 from ...kernels.tir.open_sizes import BOUNDS
+from ...kernels.tir.suppression import STAGE
 from ..constants import to_relax
 from ..graph import Graph, module_pass, own_functions, rule_pass, tidied, with_defaults
 from .origins import Origins
@@ -114,8 +114,8 @@ def has_schedule(func: PrimFunc) -> bool:
 def schedule_rest(backend: Backend) -> tvm.transform.Pass:
     @keeping_errors()
     def transform(func: tvm.tirx.PrimFunc, *_: object) -> tvm.tirx.PrimFunc:
-        if (what := func.attrs.get(CPU_ONLY)) and isinstance(backend.device, Gpu):
-            raise Error(f"{what} runs only on a CPU")
+        if STAGE in func.attrs and isinstance(backend.device, Gpu):
+            return suppression.in_place_of(func, backend.device)
         if isinstance(spec := registry.spec_of(func.attrs.get(KERNEL)), calls.Computes):
             return backend.te_schedule(spec.arguments).function().without_attr("global_symbol")
         if spec:

@@ -9,7 +9,7 @@ from tvm import relax, te
 
 from ..._tvm import Expr, tir
 from ..._tvm.nodes import operator
-from ..._tvm.relax import read_on_host, to_first_gpu
+from ..._tvm.relax import from_host, read_on_host
 from ...kernels.guard import MESSAGE, guard
 from ...kernels.tir.selection import NON_ZERO, SMALLEST_ALONG
 from ..graph import map_blocks, module_pass, own_functions, tidied
@@ -18,11 +18,20 @@ from ..values import dtype, static_shape
 _MADE_ON_HOST = ("nonzero", "shape_to_tensor", "unique")
 
 
-def _on_gpu(x: relax.Expr) -> relax.Expr:
-    if isinstance(x.ty, tvm.ir.TupleType):
-        normalized = relax.BlockBuilder().normalize
-        return relax.Tuple([_on_gpu(normalized(x[i])) for i in range(len(x.ty.fields))])
-    return to_first_gpu(x)
+def _on_gpu(var: relax.Var, on_host: relax.Expr) -> Iterator[relax.Binding]:
+    """Binds `var` to a copy of a tensor, or of a tuple of them, that the host has made."""
+    ty, on_host = var.ty, relax.BlockBuilder().normalize(on_host)
+    yield relax.VarBinding(made := relax.Var("on_host", on_host.ty), on_host)
+    if isinstance(ty, tvm.ir.TupleType):
+        fields = [relax.Var("field", each) for each in ty.fields]
+        for i, field in enumerate(fields):
+            yield from _on_gpu(field, made[i])
+        yield relax.VarBinding(var, relax.Tuple(fields))
+        return
+    if ty.shape is None:
+        ty = relax.TensorType([tir.Var("size", "int64") for _ in range(ty.ndim)], ty.dtype)
+    yield relax.MatchCast(sized := relax.Var("sized", ty), made, ty)
+    yield relax.VarBinding(var, from_host(sized, ty))
 
 
 def _smallest(builder: relax.BlockBuilder, call: relax.Call, axis: int) -> relax.Expr:
@@ -60,11 +69,11 @@ def share_with_host() -> tvm.transform.Pass:
                     places = _smallest(builder, call, int(marks[SMALLEST_ALONG]))
                     binding = relax.VarBinding(binding.var, places)
                 elif NON_ZERO in marks:
-                    places = relax.op.nonzero(call.args[1][0])
-                    binding = relax.VarBinding(binding.var, to_first_gpu(places, binding.var.ty))
+                    yield from _on_gpu(binding.var, relax.op.nonzero(call.args[1][0]))
+                    continue
                 elif operator(call) in _MADE_ON_HOST:
-                    yield relax.VarBinding(on_host := relax.Var("on_host", binding.var.ty), call)
-                    binding = relax.VarBinding(binding.var, _on_gpu(on_host))
+                    yield from _on_gpu(binding.var, call)
+                    continue
                 yield binding
 
         changed = {name: map_blocks(function, rewrite) for name, function in own_functions(module)}
