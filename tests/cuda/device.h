@@ -40,6 +40,8 @@ inline half __float2half_rn(float x) { return x; }
   inline name##4 make_##name##4(T x, T y, T z, T w) { return {x, y, z, w}; }
 VECTORS(char, signed char)
 VECTORS(uchar, uchar)
+VECTORS(short, short)
+VECTORS(ushort, ushort)
 VECTORS(half, half)
 VECTORS(int, int)
 VECTORS(uint, uint)

@@ -115,6 +115,7 @@ CUresult cuCtxPopCurrent(CUcontext *) { return depth--, CUDA_SUCCESS; }
 int cudaGetDeviceCount(int *count) { return cuDeviceGetCount(count); }
 int cudaGetDevice(int *device) { return *device = gpu(), 0; }
 int cudaSetDevice(int device) { return gpu() = device, 0; }
+CUresult cuCtxGetDevice(CUdevice *device) { return *device = gpu(), CUDA_SUCCESS; }
 int cudaDeviceGetAttribute(int *value, CUdevice_attribute attribute, int device) {
   return cuDeviceGetAttribute(value, attribute, device);
 }

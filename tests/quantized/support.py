@@ -139,12 +139,12 @@ class QuantizedNet(Net):
             is_wrong = np.abs(got.astype(np.int64) - want) > is_tie
             assert not is_wrong.any(), f"{tensor.name}: {got[is_wrong]} for {want[is_wrong]}"
 
-    def check(self, machine=None):
+    def check(self, machine=None, target=TARGET):
         """Build with the tiles and instructions of `machine`, or of the target, and compare."""
         with mock.patch.object(
             Machine, "of", **{"return_value": machine} if machine else {"wraps": Machine.of}
         ):
-            compiled = tvm_passes.compile(self.built(), TARGET)
+            compiled = tvm_passes.compile(self.built(), target)
         self.assert_right(compiled.run(self.feeds))
         return compiled
 

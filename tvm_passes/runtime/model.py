@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -36,8 +36,9 @@ class Model:
         self._code, self._threads, self._workspaces = code, threads, workspaces
         self._no_arrays = (None,) * len(code.signature.outputs)
 
-    def __del__(self) -> None:
-        if sys.is_finalizing() or not (build := self._latest):
+    def __del__(self, is_exiting: Callable[[], bool] = sys.is_finalizing) -> None:
+        """Late in the process's exit, this module's globals are gone."""
+        if is_exiting() or not (build := self._latest):
             return
         has_graph, is_pooled = isinstance(self._code, OnDemand) and build.is_large, build.is_pooled
         del build, self._code, self._workspaces

@@ -16,7 +16,7 @@ def test_many_boxes_with_equal_scores_on_several_threads():
     g = Graph()
     given = g.input(2, 700, 4, name="boxes"), g.input(2, 12, 700, name="scores")
     rows = g.NonMaxSuppression(*given, g.input(name="most", dtype=np.int64), [0.25], [15.0])
-    model = tvm_passes.compile(g.model(rows), threads=2)
+    model = tvm_passes.compile(g.model(rows), TARGET, threads=2)
     boxes, scores = (RNG.integers(20, size=s).astype("f") for s in ((2, 700, 4), (2, 12, 700)))
     scores[0, 0, ::3] = np.nan
     for most in 0, 17, NO_LIMIT:
