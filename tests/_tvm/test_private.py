@@ -73,11 +73,26 @@ def test_phases():
         assert isinstance(phases.library_dispatch_passes(target), list)
 
 
-def test_to_first_gpu():
-    call = private.to_first_gpu(relax.Var("x", relax.TensorType([6], "float32")))
-    to_device, (kind, number) = tvm.get_global_func(call.args[0].global_symbol), call.args[2:]
-    assert (int(kind), int(number)) == (tvm.cuda().dlpack_device_type(), 0)
-    np.testing.assert_array_equal(to_device(tvm.runtime.tensor(X), 1, 0).numpy(), X)
+def test_from_host():
+    module = function_of(lambda x: private.from_host(x, x.ty), x=X)
+    np.testing.assert_array_equal(run_main(tvm.compile(module, LLVM), X), X)
+
+
+def test_view_of_a_tensor_and_is_shared():
+    tensor = tvm.runtime.tensor(X)
+    assert not runtime.is_shared(tensor)
+    view = runtime.view_of(tensor, "int32", (2, 2))
+    np.testing.assert_array_equal(view.numpy().ravel(), X[:4].view("int32"))
+    assert runtime.is_shared(tensor)
+    del view
+    assert not runtime.is_shared(tensor)
+
+
+def test_is_aligned():
+    tensor = tvm.runtime.tensor(np.zeros(99, "uint8"))
+    views = (tensor._create_view((1,), relative_byte_offset=n) for n in (0, 64))
+    moved = tvm_ffi.from_dlpack(np.from_dlpack(tensor)[4:])
+    assert [*map(runtime.is_aligned, (*views, moved))] == [True, False, False]
 
 
 def test_read_on_host():

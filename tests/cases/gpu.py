@@ -12,6 +12,7 @@ from tvm_passes.kernels.specs import (
     InstanceNormGrad,
     NumberTypes,
     Pool,
+    Quantized,
     Source,
     Window,
 )
@@ -62,3 +63,17 @@ for _name, _images, _groups in ("large", 32, 1), ("small", 1, 1), ("depthwise", 
 SPECS["dense"] = Dense(
     Source.of(Array((1, 512), "float32")), 1000, Formula.keeping("float32"), _FLOAT32
 )
+
+
+def large_convolution(row):
+    """For a row of the instruction table: 3x3, padded, and with a shortcut of the input's type."""
+    (given, weights), summed = row.multiplied, row.summed
+    x = Array((32, 256, 30, 30), given, last=True)
+    steps = Step("result", summed), Step("operand", given), Step("cast", summed, (1,))
+    epilogue = Formula((x,), (*steps, Step("add", summed, (0, 2)))).cast(given)
+    window, types = (
+        Window((3, 3), *[(1, 1)] * 4, (30, 30)),
+        NumberTypes(row.multiplied, summed, weights),
+    )
+    quantized = Quantized(3, 31, 31, 0) if summed == "int32" else None
+    return Conv(Source.of(x), 256, 1, window, epilogue, types, quantized=quantized)

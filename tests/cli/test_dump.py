@@ -38,7 +38,7 @@ def test_the_phases_the_plans_and_the_assembly(cli, options, suffix, multiply):
     assert multiply in found[f"tvm_passes_conv.{suffix}"]
     plan = found["plans.txt"].partition("tvm_passes_conv\n")[2].partition("\n\n")[0]
     if "cuda" in options:
-        assert re.search(r"rule: cuda.gemm.conv\n.*tile: .*blocks of \d+ threads", plan, re.DOTALL)
+        assert re.search(r"rule: cuda.gemm.layer\n.*tile: .*blocks of \d+ threads", plan, re.DOTALL)
     else:
         assert re.search(rf"rule: cpu.conv.direct.*rows x .* lanes, {multiply}", plan, re.DOTALL)
         assert re.search(r"cycles: [1-9][\d,]*, estimated", plan)

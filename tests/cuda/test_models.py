@@ -12,9 +12,10 @@ from tests import reference, strategies
 from tests.cases.folding import Layers
 from tests.cases.ops import HOST, normal, test_any_gradient
 from tests.cuda import emulator
+from tests.cuda.support import target_with
 from tests.deploy.support import every_kernel
 from tests.kernels.te.test_llvm import CASES
-from tests.onnx.converters.test_open_sizes import test_top_k_of_what_a_filter_leaves  # noqa: F401
+from tests.quantized.support import calls
 from tests.support import assert_close, check, inputs_for, kernels
 from tvm_passes import ops
 from tvm_passes.compare.net import Net, resnet
@@ -61,6 +62,30 @@ def test_each_plan_for_planes(shape, is_last):
     check(model, inputs_for(model, mean=-300))
     if not is_last:
         gradient_of_shape(shape, np.float32, None)
+
+
+@pytest.mark.parametrize(("multiprocessors", "run"), [(1, 4), (3, 2)])
+def test_depthwise_threads_with_runs_of_pixels(multiprocessors, run):
+    """No row is a whole number of runs. A window of 9 is too wide to share its inputs."""
+    net = Net()
+    x, target = (
+        strategies.blocked(net, net.input(1, 16, 37, 27)),
+        target_with(multiprocessors=multiprocessors),
+    )
+    layers = (
+        net.conv(x, 16, 3, group=16),
+        net.conv(x, 64, 5, 2, group=16),
+        net.conv(x, 16, 9, group=16),
+    )
+    found = calls(check(net.model(*layers), target=target))
+    assert [call.plan["run"] for call in found if "run" in call.plan] == [run, run, 1]
+
+
+def test_batched_products():
+    net = Net()
+    x = net.input(2, 3, 19, 40)
+    model = net.model(net.relu(net.op("MatMul", x, net.input(2, 3, 40, 21))))
+    assert kernels(check(model)) == ["dense"]
 
 
 def test_channels_last_holds_through_concat_and_resize():

@@ -119,9 +119,8 @@ def test_float16_is_stored_between_layers_but_not_before_a_norm():
     assert written == ["float16"] * 5 + ["float32", "float16", "float32"]
 
 
-def test_float32_stays_exact_and_the_option_is_off_by_default():
+def test_float32_stays_exact():
     assert not any(on_tensor_cores(check(blocks(), target=TARGET)))
-    assert not tvm_passes.kernels.backends.Backend.of(tvm_passes.target("cuda")).device.tensor_cores
 
 
 def test_nan_reaches_only_the_outputs_that_read_it():

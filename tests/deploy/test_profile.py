@@ -6,7 +6,7 @@ import tvm
 from tests.support import check
 from tvm_passes import Error
 from tvm_passes.compare.net import Net
-from tvm_passes.deploy import cpu, this_cpu, toolchain
+from tvm_passes.deploy import cpu, driver, this_cpu, toolchain
 from tvm_passes.deploy.profile import resolve, shipped
 from tvm_passes.kernels.cpu.machine import Machine
 
@@ -48,6 +48,9 @@ def test_a_profile_as_windows_saves_it(tmp_path):
         (CLEAN + 'winograd = "off"', "winograd must be true or false"),
         (CLEAN + "cores = 0", "must be from 1 to"),
         (CLEAN + 'gpu = "orin"', "no CUDA architecture"),
+        (CLEAN + "cuda_graph = true", "is for a GPU, and names no gpu"),
+        (CLEAN + 'gpu = "sm_75"\ntensor_cores = true', "needs sm_80 or later, not sm_75"),
+        (CLEAN + 'gpu = "sm_87"\ncuda = 12.6', "cuda must be a whole number"),
         (CLEAN + "#" * 70000, "too large to be a profile"),
         (
             'format = 1\ntriple = "riscv64-linux-gnu"\ncpu = "generic-rv64"',
@@ -100,7 +103,8 @@ def test_features_turn_on_and_off(tmp_path):
 @pytest.mark.parametrize(
     ("name", "gpu", "triple"), [("cuda", "sm_90", "-linux"), ("jetson-orin", "sm_87", "aarch64-")]
 )
-def test_a_gpu_has_a_host(name, gpu, triple):
+def test_a_gpu_has_a_host(name, gpu, triple, monkeypatch):
+    monkeypatch.setattr(driver, "gpus", lambda: ())
     target = resolve(name)
     assert (target.kind.name, target.attrs["arch"]) == ("cuda", gpu)
     assert triple in target.host.attrs["mtriple"]

@@ -8,7 +8,7 @@ from functools import partial
 import tvm
 from tvm.target import Target
 
-from ..deploy import cpu, device, profile, toolchain
+from ..deploy import cpu, device, nvcc, profile, toolchain
 from ..errors import Error
 from . import output
 
@@ -34,6 +34,7 @@ def targets() -> None:
 
 
 def _compiler(target: Target) -> str:
+    nvcc.check_version(target)
     return toolchain.find(target).name
 
 

@@ -2,45 +2,54 @@
 
 import re
 import subprocess
+from contextlib import nullcontext
 
-import numpy as np
 import pytest
 import tvm
+from tvm.target import Target
 
 import tvm_passes
-from tests.cases.gpu import SPECS
+from tests.cases.gpu import SPECS, large_convolution
 from tests.deploy.support import ELF_MACHINES, elf_machine, every_kernel
 from tests.support import inputs_for
-from tvm_passes import deploy
 from tvm_passes._tvm.schedule import lower_blocks
-from tvm_passes.compare.net import Net
+from tvm_passes.deploy import library
+from tvm_passes.deploy.gpu import runs_on
 from tvm_passes.kernels.backends import Backend
 from tvm_passes.kernels.cuda.gpu import Gpu
-from tvm_passes.kernels.specs import Array, Dense, Formula, NumberTypes, Source
+from tvm_passes.kernels.notes import with_notes
 
 LIMITS = {"max_threads_per_block": 1024, "max_shared_memory_per_block": 48 << 10}
 FATBIN = b"\x50\xed\x55\xba"
 
 
-@pytest.fixture(scope="module")
-def source():
-    funcs = {name.replace("-", "_"): Backend(Gpu()).kernel(s).func for name, s in SPECS.items()}
+def cuda_source(funcs):
     module = tvm.IRModule({name: f.with_attr("global_symbol", name) for name, f in funcs.items()})
     return tvm.tirx.build(module, tvm_passes.target("cuda")).imports[0].inspect_source("cuda")
 
 
-@pytest.mark.parametrize("arch", ["sm_87", "sm_90"])
-def test_every_kernel_compiles_and_stays_in_registers(source, arch, tmp_path):
-    (tmp_path / "kernels.cu").write_text(source)
+def ptx_with_no_spills(source, arch, folder):
+    (folder / "kernels.cu").write_text(source)
     command = "nvcc", "-cubin", "-keep", f"-arch={arch}", "-Xptxas", "-v", "kernels.cu"
-    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    result = subprocess.run(command, cwd=folder, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     pattern = r"properties for (\w+)\s+(\d+) bytes stack frame, (\d+) bytes spill stores"
     found = re.findall(pattern, result.stderr)
-    assert len(found) >= len(SPECS)
+    kernels = re.split(r"\.entry ", (folder / "kernels.ptx").read_text())[1:]
+    assert len(found) == len(kernels) > 0
     assert [each for each in found if each[1:] != ("0", "0")] == []
+    return kernels
 
-    kernels = re.split(r"\.entry ", (tmp_path / "kernels.ptx").read_text())[1:]
+
+@pytest.fixture(scope="module")
+def source():
+    funcs = {name.replace("-", "_"): Backend(Gpu()).kernel(s).func for name, s in SPECS.items()}
+    return cuda_source(funcs)
+
+
+@pytest.mark.parametrize("arch", ["sm_87", "sm_90"])
+def test_every_kernel_compiles_and_stays_in_registers(source, arch, tmp_path):
+    kernels = ptx_with_no_spills(source, arch, tmp_path)
     for name in (name.replace("-", "_") for name in SPECS):
         code = "".join(each for each in kernels if each.startswith(f"{name}_kernel"))
         assert re.search(r"ld\.global\S*\.v4\.[fub]32", code), name
@@ -65,7 +74,9 @@ def test_a_plane_that_fits_is_read_once_and_few_planes_are_split(source):
     assert launches.count("norm_float32_plain_512") == 3
 
 
-@pytest.mark.parametrize(("target", "cpu"), [("cuda", "x86_64"), ("jetson-orin", "aarch64")])
+@pytest.mark.parametrize(
+    ("target", "cpu"), [("cuda", "x86_64"), ("jetson-orin-jetpack7", "aarch64")]
+)
 def test_with_no_device_a_model_is_saved_with_machine_code(target, cpu, tmp_path):
     compiled = tvm_passes.compile(model := every_kernel(), target)
     compiled.save(path := tmp_path / "model.so")
@@ -79,28 +90,44 @@ def test_with_no_device_a_model_is_saved_with_machine_code(target, cpu, tmp_path
             tvm_passes.load(path)
 
 
-def test_a_kernel_that_is_only_for_a_cpu_is_refused_by_name():
-    net = Net()
-    model = net.model(
-        net.op(
-            "NonMaxSuppression", net.input(1, 3, 4), net.input(1, 1, 3), net.constant([2], np.int64)
-        )
-    )
-    with pytest.raises(tvm_passes.Error, match="NonMaxSuppression runs only on a CPU"):
-        tvm_passes.compile(model, "cuda")
+@pytest.mark.parametrize(
+    ("release", "problem"),
+    [
+        ("13.0", "nvcc is of CUDA 13.0, .* of CUDA 12, cannot load"),
+        ("", "cannot tell"),
+        ("12.6", ""),
+    ],
+)
+def test_a_toolkit_that_is_too_new_for_the_driver_is_refused(
+    release, problem, tmp_path, monkeypatch
+):
+    (tmp_path / "nvcc").write_text(f"#!/bin/sh\necho Cuda compilation tools, release {release}, V1")
+    (tmp_path / "nvcc").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=":")
+    with pytest.raises(tvm_passes.Error, match=problem) if problem else nullcontext():
+        assert library.linker(tvm_passes.target("jetson-orin")).triple == "aarch64-linux-gnu"
 
 
 @pytest.mark.parametrize(
-    "row", Gpu.of(tvm_passes.target("cuda")).instructions, ids=lambda r: r.name
+    ("arch", "gpus"),
+    [("sm_89", [89, 90, 100, 103, 120]), ("sm_90a", [90]), ("sm_100f", [100, 103])],
 )
-def test_each_instruction_is_emitted(row, tmp_path):
-    target, types = (
-        tvm_passes.target("cuda"),
-        NumberTypes(row.multiplied, row.summed, row.multiplied[1]),
-    )
-    spec = Dense(Source.of(Array((8, 32), types.input)), 32, Formula.keeping(row.summed), types)
-    kernel = Backend.of(target).kernel(spec)
-    module = tvm.tirx.build(kernel.func.with_attr("global_symbol", "dense"), target)
-    source = module.imports[0].inspect_source("cuda").encode()
-    assert row.name in kernel.plan["tile"]
-    assert row.name.encode() in deploy.gpu.compiled("ptx", "sm_90", tmp_path, source)
+def test_which_gpus_run_an_architectures_code(arch, gpus):
+    assert [here for here in (87, 89, 90, 100, 103, 120) if runs_on(arch, here)] == gpus
+
+
+@pytest.mark.parametrize("arch", ["sm_87", "sm_90"])
+def test_each_instruction_is_emitted_and_the_largest_tiles_stay_in_registers(arch, tmp_path):
+    """A padded convolution with a shortcut has the most addresses to keep."""
+    gpu = Gpu.of(Target(with_notes({"kind": "cuda", "arch": arch}, {"tensor_cores": True})))
+    rows = {f"row{i}": row for i, row in enumerate(gpu.instructions)}
+    kernels = {name: Backend(gpu).kernel(large_convolution(row)) for name, row in rows.items()}
+    source = cuda_source({name: kernel.func for name, kernel in kernels.items()})
+    compiled = ptx_with_no_spills(source, arch, tmp_path)
+    assert len(rows) == 5
+    for name, row in rows.items():
+        (code,) = (each for each in compiled if each.startswith(f"{name}_kernel"))
+        assert row.name in code
+        assert row.name in (tile := kernels[name].plan["tile"])
+        assert row.rows == 1 or (tile.startswith("128x128") and "cp.async.cg" in code)
+        assert re.search(r"st\.global\S*\.v[24]\.", code)

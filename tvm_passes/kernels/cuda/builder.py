@@ -50,6 +50,22 @@ def bound(tag: str, extent: Expr) -> tuple[Expr, Callable[[tir.Stmt], tir.Stmt]]
     return number, partial(tir.AttrStmt, axis, "thread_extent", extent)
 
 
+def unless_empty(func: PrimFunc) -> PrimFunc:
+    """Skip a launch whose open size asks for no blocks. TVM's runtime would launch one, and its
+    simplifier drops any test in the kernel that follows from the number of blocks."""
+
+    def guarded(launch: tir.Stmt) -> tir.Stmt:
+        if isinstance(launch, tir.For):
+            axis, blocks = launch.thread_binding, launch.extent
+        else:
+            axis, blocks = launch.node, launch.value
+        if getattr(axis, "thread_tag", "") != "blockIdx.x" or isinstance(blocks, tir.IntImm):
+            return launch
+        return tir.IfThenElse(blocks > 0, launch, None)
+
+    return map_nodes(func, (tir.For, tir.AttrStmt), guarded)
+
+
 def finished(func: PrimFunc) -> PrimFunc:
     """A function without blocks, kept clear of TVM's faults."""
     return map_nodes(without_lets(with_safe_divisions(func), "local"), tir.FloatImm, _exact)

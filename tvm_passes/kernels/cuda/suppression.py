@@ -7,14 +7,14 @@ chosen last suppresses and offers the best that is left, and the block chooses t
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 
 from ..._tvm import Expr, PrimFunc, arguments, index, tir
 from ..specs import Array
 from ..tir.heap import Entry, while_
 from ..tir.suppression import STAGE, Rows, Suppression, is_better, overlaps
-from .builder import GpuBuilder
+from .builder import GpuBuilder, unless_empty
 from .gpu import Gpu
 
 _NO_BOX = (1 << 31) - 1
@@ -27,18 +27,16 @@ def in_place_of(func: PrimFunc, gpu: Gpu) -> PrimFunc:
         for each in arguments(func)
     ]
     if func.attrs[STAGE] == "rows":
-        return _selected_rows(GpuBuilder(gpu), shapes[0])
-    return _suppression(GpuBuilder(gpu), shapes[1], shapes[-2][2])
+        return unless_empty(_selected_rows(GpuBuilder(gpu), shapes[0]))
+    return unless_empty(_suppression(GpuBuilder(gpu), shapes[1], shapes[-2][2]))
 
 
-@contextmanager
-def _each_class(code: GpuBuilder, images: Expr, classes: Expr) -> Iterator[tuple[Expr, Expr]]:
-    """The row and the thread. TVM launches one block where an open size asks for none."""
+def _each_class(
+    code: GpuBuilder, images: Expr, classes: Expr
+) -> AbstractContextManager[tuple[Expr, Expr]]:
+    """The row and the thread."""
     count = images * classes
-    blocks = count if isinstance(count, int) else count.astype("int32")
-    launch = code.launch(blocks, code.gpu.block)
-    with launch as (row, thread), code.when(isinstance(count, int) or row < count):
-        yield row, thread
+    return code.launch(count if isinstance(count, int) else count.astype("int32"), code.gpu.block)
 
 
 class _Best:
@@ -71,7 +69,8 @@ class _Best:
                 code.set(shared, thread // warp, x)
         code.barrier()
         with code.loop(warps) as i:
-            self.offer(offers[0][i], offers[1][i])
+            # TVM cannot place barriers around a condition that reads shared memory.
+            self.offer(*[code.hold(each[i]) for each in offers])
         code.barrier()
 
 

@@ -15,7 +15,7 @@ from ..._tvm.schedule import (
     schedule_of,
     unrooted,
 )
-from ..cuda.builder import bound, finished
+from ..cuda.builder import bound, finished, unless_empty
 from ..cuda.gpu import Gpu
 from ..tir import functions as fn
 from ..tir.floats import with_exact_floats
@@ -34,7 +34,7 @@ def schedule(func: PrimFunc, gpu: Gpu) -> PrimFunc:
     func = map_nodes(func, BlockNode, stages.from_infinity)
     func = map_nodes(func, (tir.Max, tir.Min), _keeping_nan)
     func = finished(lower_blocks(func, small_on_stack=False))
-    return func.with_body(_launched(unrooted(func.body), gpu))
+    return unless_empty(func.with_body(_launched(unrooted(func.body), gpu)))
 
 
 def _share(s: Schedule, block: Block, gpu: Gpu) -> None:

@@ -13,6 +13,7 @@ from ..._tvm.nodes import contains, map_nodes
 from ...kernels import registry
 from ...kernels.backends import Backend
 from ...kernels.cuda import suppression
+from ...kernels.cuda.builder import unless_empty
 from ...kernels.cuda.gpu import Gpu
 from ...kernels.te import calls
 from ...kernels.tir.open_sizes import BOUNDS
@@ -117,7 +118,8 @@ def schedule_rest(backend: Backend) -> tvm.transform.Pass:
         if STAGE in func.attrs and isinstance(backend.device, Gpu):
             return suppression.in_place_of(func, backend.device)
         if isinstance(spec := registry.spec_of(func.attrs.get(KERNEL)), calls.Computes):
-            return backend.te_schedule(spec.arguments).function().without_attr("global_symbol")
+            scheduled = backend.te_schedule(spec.arguments).function()
+            return unless_empty(scheduled.without_attr("global_symbol"))
         if spec:
             return calls.in_place_of(func, backend.kernel(spec).func)
         return func if func.attrs.get("tirx.is_scheduled") else backend.fallback(_anonymous(func))
