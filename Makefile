@@ -69,7 +69,7 @@ bench-folding: .venv/installed
 	$(BIN)/python benchmarks/folding.py
 
 gpu: test-cuda
-	$(BIN)/python benchmarks/gpu.py
+	$(BIN)/python benchmarks/gpu.py $(ARGS)
 
 bench-relay: .venv/installed .venv-relay/installed
 	$(RELAY)/python benchmarks/relay.py --relax-python $(BIN)/python $(ARGS)

@@ -1,15 +1,14 @@
 """Time the CUDA kernels and whole models beside PyTorch, stock TVM and a copy."""
 
-import math
+import argparse
+import os
 import statistics
-import tempfile
 from functools import partial
+from itertools import product
 from pathlib import Path
 
 import numpy as np
-import onnx
 import torch
-import torch.utils.benchmark
 import tvm
 import tvm_ffi
 from layers import GPU_LAYERS
@@ -19,7 +18,6 @@ from tvm import relax
 
 import tvm_passes
 from tvm_passes import ops
-from tvm_passes.deploy.gpu import prefer_nvcc
 
 RUNS = 30
 
@@ -74,38 +72,79 @@ def kernel_row(layer, target):
     return lead
 
 
-def model_row(name, target, folder):
-    """`run` waits for the GPU, so here both engines are timed with their launches."""
-    onnx.save(proto := NETWORKS[name](), path := Path(folder, f"{name}.onnx"))
-    (port,) = proto.graph.input
+def steady_time(call):
+    """Milliseconds for one of many calls in a row, so an engine is charged for slow launches."""
+    times = []
+    for _ in range(6):
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        start.record()
+        for _ in range(RUNS):
+            call()
+        end.record()
+        end.synchronize()
+        times.append(start.elapsed_time(end) / RUNS)
+    return statistics.median(times[1:])
+
+
+def in_graph(function, x):
+    """What replays it. The first calls choose cuDNN's algorithms, which a capture cannot."""
+    (stream := torch.cuda.Stream()).wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        for _ in range(3):
+            function(x)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), stream=stream):
+        function(x)
+    return graph.replay
+
+
+def model_row(name, batch, dtype, target):
+    """Ours takes and gives float32. The peers are given their own type, channels-last."""
+    (port,) = (proto := NETWORKS[name]()).graph.input
+    port.type.tensor_type.shape.dim[0].dim_value = batch
+    proto.graph.output[0].type.tensor_type.ClearField("shape")
     shape = [n.dim_value for n in port.type.tensor_type.shape.dim]
     x = torch.from_numpy(np.random.default_rng(0).standard_normal(shape, np.float32)).cuda()
-    model, theirs = tvm_passes.compile(path, target), as_function(proto, "cuda")
-    got, want = torch.from_dlpack(model.run({port.name: x})[0]), theirs(x)
-    times = []
-    for call in partial(model.run, {port.name: x}), partial(theirs, x):
-        timer = torch.utils.benchmark.Timer("call()", globals={"call": call})
-        times.append(1e3 * timer.blocked_autorange(min_run_time=1).median)
+    model = tvm_passes.compile(proto, target, precision=dtype if dtype == "float16" else None)
+    ours = partial(model.run, {port.name: x})
+    got, want = torch.from_dlpack(ours()[0]), as_function(proto, x.device)(x)
     error = (got - want).abs().max() / want.abs().max()
-    print(f"| {name} | {times[0]:.2f} | {times[1]:.2f} | {error:.0e} |")
+    given = x.to(getattr(torch, dtype), memory_format=torch.channels_last)
+    eager = as_function(proto, x.device, given.dtype, torch.channels_last)
+    torch.compiler.reset()
+    peers = [in_graph(each, given) for each in (eager, torch.compile(eager, dynamic=False))]
+    own, *others = times = [*map(steady_time, (ours, *peers))]
+    cells = " | ".join(f"{time:.3f}" for time in times)
+    print(f"| {name} | {batch} | {cells} | {min(others) / own:.2f} | {error:.0e} |", flush=True)
+
+
+def show_kernels(target):
+    names = "Ours, us", "Copy", "PyTorch", "torch.compile", "Stock TVM", "Of the copy's speed"
+    print(f"\n| Layer | {' | '.join(names)} | Lead | Error |\n|---|{'--:|' * 8}")
+    leads = [kernel_row(layer, target) for layer in GPU_LAYERS]
+    mean = statistics.geometric_mean(leads)
+    print(f"\nLead: {mean:.2f} in geometric mean, {min(leads):.2f} at least")
 
 
 def main():
-    prefer_nvcc()
+    parts = "kernels", "float16", "float32"
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("models", nargs="*", default=["resnet50", "mobilenet_v2", "style_transfer"])
+    parser.add_argument("--only", nargs="*", choices=parts, default=parts)
+    parser.add_argument("--batches", type=int, nargs="*", default=[1, 32])
+    args = parser.parse_args()
+    os.environ |= {"TVM_CUDA_COMPILE_MODE": "nvcc", "TVM_CUDA_NVCC_NO_FAST_MATH": "1"}
     torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
     torch.backends.cudnn.benchmark = True
-    target = tvm.target.Target.from_device(tvm.cuda()).with_host(tvm_passes.target("host"))
-    print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__} with TF32 off\n")
-    names = "Ours, us", "Copy", "PyTorch", "torch.compile", "Stock TVM", "Of the copy's speed"
-    print(f"| Layer | {' | '.join(names)} | Lead | Error |\n|---|{'--:|' * 8}")
-    leads = [kernel_row(layer, target) for layer in GPU_LAYERS]
-    print(
-        f"\nLead: {math.exp(np.log(leads).mean()):.2f} in geometric mean, {min(leads):.2f} at least"
-    )
-    print("\n| Model | Ours, ms | PyTorch | Difference |\n|---|--:|--:|--:|")
-    with tempfile.TemporaryDirectory() as folder:
-        for name in "resnet18", "resnet50", "mobilenet_v2", "densenet121", "style_transfer":
-            model_row(name, target, folder)
+    target = tvm_passes.target(Path(__file__).with_name("gpu.toml"))
+    print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__} with TF32 off")
+    for part in args.only:
+        if part == "kernels":
+            show_kernels(target)
+            continue
+        names = "Batch", "Ours, ms", "cuDNN", "torch.compile", "Lead", "From float32"
+        print(f"\n| Model in {part} | {' | '.join(names)} |\n|---|{'--:|' * 6}")
+        for name, batch in product(args.models, args.batches):
+            model_row(name, batch, part, target)
 
 
 if __name__ == "__main__":

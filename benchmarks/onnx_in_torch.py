@@ -1,8 +1,11 @@
 """The networks of `networks.py`, run by PyTorch one node at a time, as its eager mode would."""
 
+from collections import Counter
+
 import torch
 from onnx import helper, numpy_helper
 from torch.nn import functional as f
+from torch.nn.utils import fuse_conv_bn_weights
 
 
 def _conv(x, w, b=None, *, strides, pads, group=1, **_):
@@ -33,21 +36,43 @@ _NUMBERS = ("Clip", "Pad", "Resize")
 """Their constants stay on the host."""
 
 
-def as_function(model, device):
-    graph, steps = model.graph, []
+def as_function(model, device, dtype=torch.float32, layout=torch.contiguous_format):
+    """A BatchNorm that alone reads a convolution is folded into it, as PyTorch's users do."""
+    graph, steps = model.graph, {}
     arrays = {tensor.name: numpy_helper.to_array(tensor) for tensor in graph.initializer}
-    constants = {"": None}
+    constants, readers = {"": None}, Counter(name for node in graph.node for name in node.input)
     for node in graph.node:
         for name in arrays.keys() & set(node.input):
             array, is_number = arrays[name], node.op_type in _NUMBERS
-            constants[name] = array.tolist() if is_number else torch.tensor(array, device=device)
+            constants[name] = array.tolist() if is_number else torch.tensor(array)
         attributes = {a.name: helper.get_attribute_value(a) for a in node.attribute}
-        steps.append((_OPERATORS[node.op_type], list(node.input), attributes, node.output[0]))
+        step, x = (_OPERATORS[node.op_type], list(node.input), attributes), node.input[0]
+        is_foldable = readers[x] == 1 and x in steps and steps[x][0] is _conv
+        if node.op_type == "BatchNormalization" and is_foldable:
+            _, (x, weights, *bias), attributes = steps.pop(x)
+            gamma, shift, mean, variance = (constants[name] for name in node.input[1:])
+            given = (
+                constants[weights],
+                constants[[*bias, ""][0]],
+                mean,
+                variance,
+                1e-5,
+                gamma,
+                shift,
+            )
+            constants[weights], constants[node.input[2]] = fuse_conv_bn_weights(*given)
+            step = _conv, [x, weights, node.input[2]], attributes
+        steps[node.output[0]] = step
+    for name, x in constants.items():
+        if isinstance(x, torch.Tensor):
+            own = layout if x.ndim == 4 else torch.preserve_format
+            constants[name] = x.detach().to(device, dtype, memory_format=own)
+    first, last = graph.input[0].name, graph.output[0].name
 
     def run(x):
-        values = constants | {graph.input[0].name: x}
-        for operator, inputs, attributes, output in steps:
+        values = constants | {first: x}
+        for output, (operator, inputs, attributes) in steps.items():
             values[output] = operator(*(values[name] for name in inputs), **attributes)
-        return values[graph.output[0].name]
+        return values[last]
 
     return run

@@ -30,8 +30,20 @@ using uint = unsigned;
 using uchar = unsigned char;
 using ushort = unsigned short;
 using std::isinf, std::isnan;
+inline float __int_as_float(int bits) { return std::bit_cast<float>(bits); }
 inline double __longlong_as_double(int64_t bits) { return std::bit_cast<double>(bits); }
 inline half __float2half_rn(float x) { return x; }
+
+struct nv_bfloat16 {
+  uint16_t bits;
+  nv_bfloat16() = default;
+  nv_bfloat16(float x) {
+    uint all = std::bit_cast<uint>(x);
+    bits = isnan(x) ? 0x7fff : (all + 0x7fff + (all >> 16 & 1)) >> 16;
+  }
+  operator float() const { return std::bit_cast<float>(uint(bits) << 16); }
+};
+#define __float2bfloat16_rn nv_bfloat16
 
 #define VECTORS(name, T)                                                  \
   struct alignas(2 * sizeof(T)) name##2 { T x, y; };                      \
@@ -45,6 +57,8 @@ VECTORS(ushort, ushort)
 VECTORS(half, half)
 VECTORS(int, int)
 VECTORS(uint, uint)
+VECTORS(longlong, int64_t)
+VECTORS(ulonglong, uint64_t)
 VECTORS(float, float)
 VECTORS(double, double)
 

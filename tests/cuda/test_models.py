@@ -16,7 +16,7 @@ from tests.cuda.support import target_with
 from tests.deploy.support import every_kernel
 from tests.kernels.te.test_llvm import CASES
 from tests.quantized.support import calls
-from tests.support import assert_close, check, inputs_for, kernels
+from tests.support import assert_close, check, inputs_for, kernels, layers
 from tvm_passes import ops
 from tvm_passes.compare.net import Net, resnet
 
@@ -72,13 +72,19 @@ def test_depthwise_threads_with_runs_of_pixels(multiprocessors, run):
         strategies.blocked(net, net.input(1, 16, 37, 27)),
         target_with(multiprocessors=multiprocessors),
     )
-    layers = (
+    outputs = (
         net.conv(x, 16, 3, group=16),
         net.conv(x, 64, 5, 2, group=16),
         net.conv(x, 16, 9, group=16),
     )
-    found = calls(check(net.model(*layers), target=target))
+    found = calls(check(net.model(*outputs), target=target))
     assert [call.plan["run"] for call in found if "run" in call.plan] == [run, run, 1]
+
+
+def test_an_epilogue_with_a_constant_zero():
+    net = Net()
+    y = net.op("Clip", net.conv(net.input(1, 4, 5, 5), 8, 3), net.constant(0), net.constant(1))
+    assert layers(check(net.model(y))) == ["conv"]
 
 
 def test_batched_products():

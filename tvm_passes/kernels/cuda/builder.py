@@ -11,7 +11,7 @@ import numpy as np
 import tvm
 
 from ..._tvm import Analyzer, Expr, PrimFunc, barrier, buffer, dtype_of, index, sealed, tir
-from ..._tvm.nodes import Load, contains, loaded, map_nodes, substituted
+from ..._tvm.nodes import Call, Load, contains, loaded, map_nodes, operator, substituted
 from ...sizes import ceil_div, itemsize
 from ..kernel import Kernel
 from ..packing import Packing
@@ -24,6 +24,7 @@ from ..tir.lets import without_lets
 from .gpu import Gpu
 
 WIDEST_BYTES = 16
+_FROM_BITS = {"float32": "__int_as_float", "float64": "__longlong_as_double"}
 
 
 def widest(dtype: str, *extents: int) -> int:
@@ -68,7 +69,15 @@ def unless_empty(func: PrimFunc) -> PrimFunc:
 
 def finished(func: PrimFunc) -> PrimFunc:
     """A function without blocks, kept clear of TVM's faults."""
-    return map_nodes(without_lets(with_safe_divisions(func), "local"), tir.FloatImm, _exact)
+    func = map_nodes(without_lets(with_safe_divisions(func), "local"), Call, _from_bits)
+    return map_nodes(func, tir.FloatImm, _exact)
+
+
+def _from_bits(call: Expr) -> Expr:
+    """To reinterpret a number TVM takes its address, which a constant does not have."""
+    if operator(call) != "reinterpret" or not isinstance(bits := call.args[0], tir.IntImm):
+        return call
+    return tir.call_pure_extern(dtype_of(call), _FROM_BITS[dtype_of(call)], bits)
 
 
 def _exact(number: Expr) -> Expr:
@@ -76,7 +85,7 @@ def _exact(number: Expr) -> Expr:
     if dtype_of(number) != "float64" or not abs(number.value - round(number.value, 15)) > 0:
         return number
     bits = tir.const(int(np.float64(number.value).view(np.int64)), "int64")
-    return tir.call_pure_extern("float64", "__longlong_as_double", bits)
+    return tir.call_pure_extern("float64", _FROM_BITS["float64"], bits)
 
 
 class GpuBuilder(Builder):
