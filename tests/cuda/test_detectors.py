@@ -22,6 +22,21 @@ def test_scenes_from_empty_to_crowded(make):
             assert_close(got, want)
 
 
+def test_a_scalar_has_no_coordinates():
+    g = detectors.Graph()
+    (places,) = tvm_passes.compile(g.model(g.NonZero(g.input(name="x"))), "cuda").run(
+        {"x": np.float32(2)}
+    )
+    assert places.shape == (0, 1)
+
+
+def test_the_top_classes_of_more_pixels_than_a_grid_is_high():
+    g, x = detectors.Graph(), np.random.default_rng(0).integers(9, size=(6, 70_000)).astype("f")
+    model = g.model(g.top_k(g.input(*x.shape, name="x"), [2], axis=0)[1])
+    (got,) = tvm_passes.compile(model, "cuda").run({"x": x})
+    np.testing.assert_array_equal(got, np.argsort(-x, 0, stable=True)[:2])
+
+
 def test_no_block_is_launched_for_an_empty_tensor():
     """An image fills whole blocks, so no thread tests whether it is past the end."""
     g = detectors.Graph()

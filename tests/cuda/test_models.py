@@ -87,6 +87,12 @@ def test_an_epilogue_with_a_constant_zero():
     assert layers(check(net.model(y))) == ["conv"]
 
 
+def test_a_scan_of_more_rows_than_a_grid_is_high():
+    net, x = Net(), np.arange(70_000 * 9, dtype="f").reshape(-1, 9) % 7
+    model = net.model(net.op("CumSum", net.input(*x.shape, name="x"), net.constant(1, np.int64)))
+    np.testing.assert_array_equal(tvm_passes.compile(model, "cuda").run({"x": x})[0], x.cumsum(1))
+
+
 def test_batched_products():
     net = Net()
     x = net.input(2, 3, 19, 40)

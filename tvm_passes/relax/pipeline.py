@@ -31,7 +31,7 @@ from .claim.symbolic import claim_symbolic
 from .claim.write import claim
 from .graph import functions
 from .lower.concat_views import share_memory
-from .lower.fallback import fuse_ops, has_schedule, keep_scalars, schedule_rest
+from .lower.fallback import fuse_ops, has_schedule, keep_scalars, scan_by_rows, schedule_rest
 from .lower.host import share_with_host
 from .lower.memory import plan_memory
 from .lower.origins import Origins
@@ -73,7 +73,7 @@ def _phases(
         "fallback": [
             widen_sums(),
             keep_scalars(),
-            *([] if cpu else [share_with_host()]),
+            *([] if cpu else [share_with_host(), scan_by_rows()]),
             *default.library_dispatch_passes(target),
             tvms.LegalizeOps(),
             tvms.AnnotateTIROpPattern(),

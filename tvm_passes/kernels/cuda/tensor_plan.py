@@ -30,6 +30,8 @@ _MOST_STAGES, _MOST_COPIES = 5, 16
 _REGISTERS, _RESIDENT_BYTES = 1 << 16, 160 << 10
 """Of a multiprocessor."""
 _L2_BYTES_PER_CYCLE, _SHARED_BYTES_PER_CYCLE = 32, 128
+_LEAST_REQUEST = 64
+"""Bytes. A copy makes a request for each row, and one for fewer is taken to cost as much."""
 _LATENCY, _STEP_CYCLES, _COPY_CYCLES, _LAUNCH_CYCLES = 700, 60, 12, 3000
 """Of a load; of a barrier and the first matrices after it; of an address; of one more kernel."""
 
@@ -108,7 +110,7 @@ class Tiles:
         busiest = max(
             multiplying,
             (loaded + self.stage_bytes) / _SHARED_BYTES_PER_CYCLE,
-            self.stage_bytes / _L2_BYTES_PER_CYCLE,
+            (self.rows + self.columns) * max(self.step, _LEAST_REQUEST) / _L2_BYTES_PER_CYCLE,
         )
         writing = outputs * (4 if splits > 1 else 2) / _L2_BYTES_PER_CYCLE
         in_turn = multiplying + _STEP_CYCLES + self.copies * _COPY_CYCLES

@@ -41,6 +41,8 @@ def _share(s: Schedule, block: Block, gpu: Gpu) -> None:
     loops, axes = s.get_loops(block), s.get(block).iter_vars
     if len(loops) != len(axes) or any(s.get(loop).kind != tir.ForKind.SERIAL for loop in loops):
         return
+    if any(isinstance(n := axis.dom.extent, tir.IntImm) and not n.value for axis in axes):
+        return  # TVM would divide by that 0, or launch one block for none.
     kinds = [axis.iter_type for axis in axes]
     if count := len(list(takewhile(lambda kind: kind == tir.IterVar.DataPar, kinds))):
         blocks, threads = s.split(s.fuse(*loops[:count]), [None, gpu.block])

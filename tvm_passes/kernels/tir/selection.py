@@ -32,12 +32,15 @@ def _is_later(a: Entry, b: Entry) -> Expr:
     return tir.Or(a[0] > b[0], tir.And(a[0] == b[0], a[1] > b[1]))
 
 
-def smallest(shape: Sequence[int | None], dtype: str, axis: int, count: int | None) -> PrimFunc:
+def smallest(
+    shape: Sequence[int | None], dtype: str, axis: int, count: int | None, *, scope: str = ""
+) -> PrimFunc:
     """The places of the `count` smallest integers along `axis`, in order. Ties keep their order.
 
     The largest of those seen so far is on top of a heap, so most elements cost one comparison.
+    `scope` is that of the heap's memory.
     """
-    code, (k, *sizes) = Builder(), opened([count, *shape])
+    code, (k, *sizes) = Builder(scope=scope), opened([count, *shape])
     before, length, after = sizes[:axis], sizes[axis], sizes[axis + 1 :]
     keys = code.argument(Array(tuple(sizes), dtype), "keys")
     out = code.argument(Array((*before, k, *after), "int64"), "places")

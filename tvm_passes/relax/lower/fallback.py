@@ -6,10 +6,10 @@ from itertools import groupby
 
 import numpy as np
 import tvm
-from tvm import relax
+from tvm import relax, topi
 
 from ..._tvm import PrimFunc, keeping_errors, tir
-from ..._tvm.nodes import contains, map_nodes
+from ..._tvm.nodes import contains, map_nodes, operator
 from ...kernels import registry
 from ...kernels.backends import Backend
 from ...kernels.cuda import suppression
@@ -60,6 +60,29 @@ def _with_vectors(graph: Graph, var: relax.Var) -> relax.Expr | None:
     args = [to_relax(x.ravel()) if x is not None and is_unsafe(x) else arg for arg, x in pairs]
     y = relax.Call(call.op, args)
     return y if var.ty.ndim else relax.op.reshape(y, ())
+
+
+def scan_by_rows() -> tvm.transform.Pass:
+    """A cumulative sum or product as on a CPU, so that a GPU gives each row a thread.
+
+    TVM's own for a GPU fails past 65,535 rows, and is right only while a warp's threads keep in
+    step, which CUDA does not promise.
+    """
+
+    def transform(module: tvm.IRModule) -> tvm.IRModule:
+        builder = relax.BlockBuilder(module)
+
+        def by_rows(call: relax.Call) -> relax.Expr:
+            if (name := operator(call)) not in ("cumsum", "cumprod"):
+                return call
+            axis, dtype, exclusive = call.attrs.axis, call.attrs.dtype, call.attrs.exclusive
+            scan = builder.call_te(getattr(topi, name), call.args[0], axis, dtype, exclusive)
+            return builder.normalize(scan)
+
+        changed = {name: map_nodes(f, relax.Call, by_rows) for name, f in own_functions(module)}
+        return tidied(builder.get(), changed)
+
+    return module_pass("ScanByRows", transform)
 
 
 def fuse_ops(origins: Origins) -> tvm.transform.Pass:

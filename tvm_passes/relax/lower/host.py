@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 
 import tvm
@@ -11,11 +12,13 @@ from ..._tvm import Expr, tir
 from ..._tvm.nodes import operator
 from ..._tvm.relax import from_host, read_on_host
 from ...kernels.guard import MESSAGE, guard
-from ...kernels.tir.selection import NON_ZERO, SMALLEST_ALONG
+from ...kernels.tir.selection import NON_ZERO, SMALLEST_ALONG, smallest
 from ..graph import map_blocks, module_pass, own_functions, tidied
 from ..values import dtype, static_shape
 
 _MADE_ON_HOST = ("nonzero", "shape_to_tensor", "unique")
+_MOST_SORTED_ROWS = 65535
+"""TVM's sort has a block for each, on an axis of the grid that holds no more."""
 
 
 def _on_gpu(var: relax.Var, on_host: relax.Expr) -> Iterator[relax.Binding]:
@@ -35,10 +38,18 @@ def _on_gpu(var: relax.Var, on_host: relax.Expr) -> Iterator[relax.Binding]:
 
 
 def _smallest(builder: relax.BlockBuilder, call: relax.Call, axis: int) -> relax.Expr:
-    """TVM's sort for a GPU, in place of a call of the CPU's kernel."""
+    """In place of a call of the CPU's kernel: TVM's sort for a GPU, or a thread for each row."""
     (keys,), sizes = call.args[1], list(call.ty.shape.values)
-    if static_shape(call.ty) and static_shape(keys.ty):
-        return relax.op.topk(keys, int(sizes[axis]), axis, "indices", largest=False, dtype="int64")
+    if (shape := static_shape(keys.ty)) and not math.prod(shape):
+        return relax.op.zeros(sizes, "int64")
+    if shape and static_shape(call.ty):
+        k = int(sizes[axis])
+        if math.prod(shape) // shape[axis] <= _MOST_SORTED_ROWS:
+            return relax.op.topk(keys, k, axis, "indices", largest=False, dtype="int64")
+        kernel = smallest(shape, dtype(keys), axis, k, scope="local").without_attr(
+            "tirx.is_scheduled"
+        )
+        return relax.call_tir(builder.add_func(kernel, "top_k"), [keys], call.ty)
 
     def first(order: te.Tensor, sizes: Sequence[Expr]) -> te.Tensor:
         return te.compute(sizes, lambda *at: order(*at), name="first")
