@@ -34,7 +34,9 @@ ZeroVariance = Annotated[
 ]
 Precision = Annotated[
     str | None,
-    typer.Option(metavar="float16", help="Store weights in it, and multiply in it on ARMv8.2."),
+    typer.Option(
+        metavar="float16", help="Store weights in it; ARMv8.2 and tensor cores multiply in it."
+    ),
 ]
 Ssh = Annotated[
     str | None, typer.Option("--ssh", metavar="HOST", help="Run on this board, over ssh.")
