@@ -16,7 +16,10 @@ pytestmark = pytest.mark.filterwarnings("ignore:operators with symbolic shapes")
 
 @pytest.mark.parametrize("make", [detectors.yolo, detectors.filtered])
 def test_scenes_from_empty_to_crowded(make):
-    model = tvm_passes.compile((case := make()).model, "cuda")
+    """The nodes' names, which TVM gives to its buffers, are no identifiers."""
+    for i, node in enumerate((case := make()).model.graph.node):
+        node.name = f"{i} */"
+    model = tvm_passes.compile(case.model, "cuda")
     for inputs in case.inputs.values():
         for got, want in zip(model.run(inputs), case.expected(inputs), strict=True):
             assert_close(got, want)

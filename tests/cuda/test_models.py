@@ -93,6 +93,17 @@ def test_a_scan_of_more_rows_than_a_grid_is_high():
     np.testing.assert_array_equal(tvm_passes.compile(model, "cuda").run({"x": x})[0], x.cumsum(1))
 
 
+def test_a_values_name_stays_out_of_the_source():
+    """The statistics of a BatchNorm in training are scratch, which TVM names after its input."""
+    net, x = Net(), normal(2, 3, 4, 5)
+    given = net.input(*x.shape, name="0 */ x;"), *(net.constant([n] * 3) for n in (1, 0, 0, 1))
+    model = net.model(net.op("BatchNormalization", *given, training_mode=1))
+    model.graph.node[0].output.extend(["mean", "variance"])
+    (got,) = tvm_passes.compile(model, "cuda").run({"0 */ x;": x})
+    centred = x - x.mean((0, 2, 3), np.float64, keepdims=True)
+    assert_close(got, centred / np.sqrt(centred.var((0, 2, 3), keepdims=True) + 1e-5))
+
+
 def test_batched_products():
     net = Net()
     x = net.input(2, 3, 19, 40)

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from itertools import groupby
+from collections.abc import Iterable
+from itertools import filterfalse, groupby
 
 import numpy as np
 import tvm
 from tvm import relax, topi
 
 from ..._tvm import PrimFunc, keeping_errors, tir
-from ..._tvm.nodes import contains, map_nodes, operator
+from ..._tvm.nodes import contains, map_nodes, nodes_of, operator
 from ...kernels import registry
 from ...kernels.backends import Backend
 from ...kernels.cuda import suppression
@@ -137,7 +138,9 @@ def has_schedule(func: PrimFunc) -> bool:
 
 def schedule_rest(backend: Backend) -> tvm.transform.Pass:
     @keeping_errors()
-    def transform(func: tvm.tirx.PrimFunc, *_: object) -> tvm.tirx.PrimFunc:
+    def transform(func: PrimFunc, *_: object) -> PrimFunc:
+        if isinstance(backend.device, Gpu) or not has_schedule(func):
+            func = _anonymous(func)
         if STAGE in func.attrs and isinstance(backend.device, Gpu):
             return suppression.in_place_of(func, backend.device)
         if isinstance(spec := registry.spec_of(func.attrs.get(KERNEL)), calls.Computes):
@@ -145,12 +148,18 @@ def schedule_rest(backend: Backend) -> tvm.transform.Pass:
             return unless_empty(scheduled.without_attr("global_symbol"))
         if spec:
             return calls.in_place_of(func, backend.kernel(spec).func)
-        return func if func.attrs.get("tirx.is_scheduled") else backend.fallback(_anonymous(func))
+        return func if has_schedule(func) else backend.fallback(func)
 
     return tvm.tirx.transform.prim_func_pass(transform, opt_level=0, name="tvm_passes.ScheduleRest")
 
 
 def _anonymous(func: PrimFunc) -> PrimFunc:
-    """TVM names arguments after a model's values, and would write those names into source code."""
-    names = {param: tir.Var(f"value{i}", param.ty) for i, param in enumerate(func.params)}
-    return map_nodes(func, tir.Var, lambda var: names.get(var, var))
+    """TVM names arguments and scratch after a model's values, and would write those names into
+    source code. The sizes come last, since a buffer with a new size is another variable."""
+
+    def renamed(func: PrimFunc, variables: Iterable[tir.Var], stem: str) -> PrimFunc:
+        names = {x: tir.Var(f"{stem}{i}", x.ty) for i, x in enumerate(dict.fromkeys(variables))}
+        return map_nodes(func, tir.Var, lambda var: names.get(var, var))
+
+    func = renamed(func, filter(tir.is_buffer_var, nodes_of(func, tir.Var)), "value")
+    return renamed(func, filterfalse(tir.is_buffer_var, func.params), "size")
