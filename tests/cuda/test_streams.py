@@ -70,6 +70,16 @@ def test_a_call_comes_between_the_callers_earlier_and_later_work(kind, producer,
     assert_close(queue_read(y, streams[0], copy)(), right(SECOND))
 
 
+def test_inputs_from_two_streams():
+    net = Net()
+    model = net.model(net.op("Add", net.input(*SHAPE, name="a"), net.input(*SHAPE, name="b")))
+    compiled, inputs = tvm_passes.compile(model, "cuda"), {"a": TorchTensor(FIRST), "b": sink()}
+    second = TorchTensor(SECOND)
+    compiled.run(inputs)
+    driver.copy(inputs["b"].data_ptr(), second.memory.data_ptr(), SECOND.nbytes, stream=0)
+    assert_close(compiled.run(inputs)[0].numpy(), FIRST + SECOND)
+
+
 @each_kind
 def test_a_result_is_ready_on_any_stream_and_for_tvm(kind, streams):
     xs, copy = [*map(TorchTensor, (FIRST, SECOND, THIRD))], sink()
