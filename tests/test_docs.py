@@ -16,6 +16,7 @@ from tests.support import assert_close, examples
 from tvm_passes.compare.net import Net
 from tvm_passes.deploy import toolchain
 from tvm_passes.deploy.profile import resolve
+from tvm_passes.kernels.cuda.gpu import Gpu
 from tvm_passes.onnx.converters import CONVERTERS, tvm_converters
 from tvm_passes.onnx.spec import has_definition
 
@@ -65,10 +66,12 @@ def test_the_examples_of_kernels_alone():
     assert_close(names["dbias"].numpy(), np.full(8, 2.0 * 16 * 16))
 
 
-def test_the_example_profile(tmp_path):
-    (text,) = examples("toml", "docs/deploy.md")
-    (tmp_path / "example.toml").write_text(text)
-    assert resolve(tmp_path / "example.toml").attrs["mcpu"] == "znver3"
+def test_the_example_profiles(tmp_path):
+    for name in "deploy", "cuda":
+        (text,) = examples("toml", f"docs/{name}.md")
+        (tmp_path / name).write_text(text)
+    assert resolve(tmp_path / "deploy").attrs["mcpu"] == "znver3"
+    assert Gpu.of(resolve(tmp_path / "cuda")).tensor_cores
 
 
 def test_the_example_in_c(tmp_path):

@@ -164,7 +164,8 @@ def _cpu(profile: dict[str, Any]) -> dict[str, Any]:
     name = codegen.llvm_get_system_cpu() if native else profile["cpu"]
     names = list(map(str, codegen.llvm_get_cpu_archlist(Target(options))))
     if name not in names:
-        raise Error(f"names the cpu {name!r}, unknown for {triple!r}" + _nearest(name, names))
+        nearest = _nearest(name, [*names, "native"])
+        raise Error(f"names the cpu {name!r}, unknown for {triple!r}{nearest}")
 
     features = _features(profile.get("features", []), options, names)
     options["mcpu"] = name
