@@ -18,6 +18,7 @@ from tvm_passes._tvm import codegen, nodes, onnx, runtime, tir
 from tvm_passes._tvm import relax as private
 from tvm_passes.kernels.specs import Array
 from tvm_passes.kernels.tir.builder import Builder
+from tvm_passes.runtime.gpu_arrays import is_aligned
 
 X = np.arange(-3, 3, dtype="float32")
 LLVM = tvm.target.Target("llvm")
@@ -92,7 +93,7 @@ def test_is_aligned():
     tensor = tvm.runtime.tensor(np.zeros(99, "uint8"))
     views = (tensor._create_view((1,), relative_byte_offset=n) for n in (0, 64))
     moved = tvm_ffi.from_dlpack(np.from_dlpack(tensor)[4:])
-    assert [*map(runtime.is_aligned, (*views, moved))] == [True, False, False]
+    assert [*map(is_aligned, (*views, moved))] == [True, False, False]
 
 
 def test_read_on_host():

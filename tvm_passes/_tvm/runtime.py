@@ -9,10 +9,6 @@ import tvm
 
 from ..sizes import itemsize, size_in_bytes
 
-_ALIGNMENT = 64
-_HEADER_BYTES = 24
-"""Of an object. A tensor's pointer comes next."""
-
 
 def load_library(path: str) -> tvm.runtime.Module:
     """Unlike `load_module`, this needs no suffix, and lets the library be unloaded again."""
@@ -28,16 +24,11 @@ def view_of(
     tensor: tvm.runtime.Tensor, dtype: str, shape: tuple[int, ...] | None = None
 ) -> tvm.runtime.Tensor:
     """From its first byte on. By default, a vector of all of it. The view keeps `tensor` alive."""
-    size = size_in_bytes(tensor.shape, tensor.dtype) // itemsize(dtype)
-    return tensor._create_view((size,) if shape is None else shape, dtype)
+    if shape is None:
+        shape = (size_in_bytes(tensor.shape, tensor.dtype) // itemsize(dtype),)
+    return tensor._create_view(shape, dtype)
 
 
 def is_shared(tensor: tvm.runtime.Tensor) -> bool:
     """Whether anything else refers to it, such as a view. An object begins with that count."""
     return ctypes.c_uint64.from_address(tensor.__chandle__()).value % (1 << 32) > 1
-
-
-def is_aligned(tensor: tvm.runtime.Tensor) -> bool:
-    """As a kernel needs it, which ignores the offset from the tensor's pointer."""
-    pointer = ctypes.c_uint64.from_address(tensor.__chandle__() + _HEADER_BYTES).value
-    return pointer == tensor.data_ptr() and pointer % _ALIGNMENT == 0

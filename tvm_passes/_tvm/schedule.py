@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import tvm
 from tvm import te
 
-from . import PrimFunc, version
+from . import PrimFunc, tir, version
 from .nodes import on_stack
 
 Block: TypeAlias = Any
@@ -45,6 +45,12 @@ def schedule_of(func: PrimFunc) -> Schedule:
 def unrooted(body: Any) -> Any:
     """A function's body, less its root block if it has one."""
     return body.block.body if hasattr(body, "block") else body
+
+
+def statements_of(func: PrimFunc) -> list[Any]:
+    """Those at its top level, in order."""
+    body = unrooted(func.body)
+    return list(body.seq) if isinstance(body, tir.SeqStmt) else [body]
 
 
 def lower_blocks(func: PrimFunc, small_on_stack: bool = True) -> PrimFunc:

@@ -10,9 +10,11 @@ import tvm
 import tvm_ffi
 
 from .._tvm.runtime import is_shared, view_of
+from ..arena import ALIGNMENT
 from ..deploy import driver
 from ..installed import imported
 from ..sizes import size_in_bytes
+from . import ffi
 
 _UNORDERED, _DEFAULT = -1, 1
 """DLPack's numbers: for no ordering at all, and for the stream that CUDA calls 0."""
@@ -38,6 +40,12 @@ class DeviceArray:
                 capsule = value.__dlpack__(stream=self.stream or _DEFAULT)
         self.tensor = tensor = tvm_ffi.from_dlpack(capsule)
         self.shape, self.dtype, self.device = tensor.shape, tensor.dtype, tensor.device
+
+
+def is_aligned(tensor: tvm.runtime.Tensor) -> bool:
+    """As a kernel needs it, which ignores the offset from the tensor's pointer."""
+    layout = ffi.layout(ffi.Object.of(tensor))
+    return not layout.offset and (layout.data or 0) % ALIGNMENT == 0
 
 
 @dataclass(eq=False)

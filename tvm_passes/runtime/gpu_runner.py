@@ -18,12 +18,12 @@ import tvm
 import tvm_ffi
 from tvm import relax
 
-from .._tvm.runtime import is_aligned, view_of
+from .._tvm.runtime import view_of
 from ..deploy import driver, gpu
 from ..deploy.manifest import Entry, Manifest
 from ..errors import Error
 from ..sizes import itemsize, size_in_bytes
-from .gpu_arrays import DeviceArray, Results
+from .gpu_arrays import DeviceArray, Results, is_aligned
 from .memory import Workspace
 
 _STREAMS_KEPT = 4

@@ -50,6 +50,7 @@ def source():
 @pytest.mark.parametrize("arch", ["sm_87", "sm_90"])
 def test_every_kernel_compiles_and_stays_in_registers(source, arch, tmp_path):
     kernels = ptx_with_no_spills(source, arch, tmp_path)
+    assert len(kernels) >= len(SPECS)
     for name in (name.replace("-", "_") for name in SPECS):
         code = "".join(each for each in kernels if each.startswith(f"{name}_kernel"))
         assert re.search(r"ld\.global\S*\.v4\.[fub]32", code), name

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from functools import partial
 
 from tvm.target import Target
 
@@ -20,14 +19,20 @@ turn."""
 TENSOR_CORES_SINCE = "sm_80"
 """Older tensor cores have other shapes, and no asynchronous copies to feed them."""
 
-_MMA = "mma.sync.aligned.{}.row.col.{}".format
-_mma = partial(Instruction, rows=16, lanes=8, cycles=2)
+
+def _mma(terms: int, spelled: str, multiplied: tuple[str, str], summed: str) -> Instruction:
+    name = f"mma.sync.aligned.m16n8k{terms}.row.col.{spelled}"
+    return Instruction(
+        name, TENSOR_CORES_SINCE, multiplied, summed, rows=16, lanes=8, terms=terms, cycles=2
+    )
+
+
 _INSTRUCTIONS = (
     Instruction("fma.rn.f32", "sm_20", ("float32", "float32"), "float32", 1),
     Instruction("fma.rn.f64", "sm_20", ("float64", "float64"), "float64", 1),
-    _mma(_MMA("m16n8k16", "f32.f16.f16.f32"), "sm_80", ("float16", "float16"), "float32", terms=16),
-    _mma(_MMA("m16n8k32", "s32.u8.s8.s32"), "sm_80", ("uint8", "int8"), "int32", terms=32),
-    _mma(_MMA("m16n8k32", "s32.s8.s8.s32"), "sm_80", ("int8", "int8"), "int32", terms=32),
+    _mma(16, "f32.f16.f16.f32", ("float16", "float16"), "float32"),
+    _mma(32, "s32.u8.s8.s32", ("uint8", "int8"), "int32"),
+    _mma(32, "s32.s8.s8.s32", ("int8", "int8"), "int32"),
 )
 """A row's name is its spelling in PTX, and its feature the first architecture that has it. One
 with several `rows` is a whole warp's, on the tensor cores, and its cycles are a multiprocessor's.

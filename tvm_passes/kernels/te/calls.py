@@ -11,7 +11,7 @@ from tvm import te
 
 from ..._tvm import NO_ALIAS, Expr, PrimFunc, allocating, arguments, buffer, index, sealed, tir
 from ..._tvm.nodes import Load, contains, loaded, map_nodes
-from ..._tvm.schedule import prim_func, rooted, unrooted
+from ..._tvm.schedule import prim_func, rooted, statements_of, unrooted
 from ...errors import Error
 from ..tir.builder import flat_index
 from ..tir.indexing import ravel
@@ -132,8 +132,7 @@ def _stage(call: Call) -> PrimFunc:
     """A TE compute by itself. TVM makes a function only of all that it depends on."""
     tensors = [*call.inputs, *call.outputs]
     func = prim_func([*tensors, *(x for x in placeholders(call.inputs) if x not in tensors)])
-    buffers, body = arguments(func)[: len(tensors)], unrooted(func.body)
-    nests = body.seq if isinstance(body, tir.SeqStmt) else [body]
+    buffers, nests = arguments(func)[: len(tensors)], statements_of(func)
     (own,) = (n for n in nests if contains(n, tir.BufferStore, lambda s: s.buffer == buffers[-1]))
     return tir.PrimFunc(buffers, rooted(own))
 

@@ -13,7 +13,7 @@ from ..._tvm.schedule import (
     blocks_of,
     lower_blocks,
     schedule_of,
-    unrooted,
+    statements_of,
 )
 from ..cuda.builder import bound, finished, unless_empty
 from ..cuda.gpu import Gpu
@@ -34,7 +34,7 @@ def schedule(func: PrimFunc, gpu: Gpu) -> PrimFunc:
     func = map_nodes(func, BlockNode, stages.from_infinity)
     func = map_nodes(func, (tir.Max, tir.Min), _keeping_nan)
     func = finished(lower_blocks(func, small_on_stack=False))
-    return unless_empty(func.with_body(_launched(unrooted(func.body), gpu)))
+    return unless_empty(func.with_body(_launched(func, gpu)))
 
 
 def _share(s: Schedule, block: Block, gpu: Gpu) -> None:
@@ -71,7 +71,7 @@ def _in_threads(loop: tir.For, gpu: Gpu) -> tir.Stmt:
     return in_grid(in_block(tir.IfThenElse(i < loop.extent, body, None)))
 
 
-def _launched(body: tir.Stmt, gpu: Gpu) -> tir.Stmt:
+def _launched(func: PrimFunc, gpu: Gpu) -> tir.Stmt:
     """Each run of statements that would touch the GPU's memory from the host, as a kernel."""
 
     def is_for_host(statement: tir.Stmt) -> bool:
@@ -82,8 +82,7 @@ def _launched(body: tir.Stmt, gpu: Gpu) -> tir.Stmt:
         )
 
     statements: list[tir.Stmt] = []
-    given = body.seq if isinstance(body, tir.SeqStmt) else [body]
-    for for_host, run in groupby(given, is_for_host):
+    for for_host, run in groupby(statements_of(func), is_for_host):
         part = tir.stmt_seq(*run)
         if isinstance(part, tir.For) and part.kind == tir.ForKind.PARALLEL:
             part = _in_threads(part, gpu)

@@ -13,15 +13,14 @@ from tvm import relax
 
 from ..._tvm import PrimFunc, tir
 from ..._tvm.nodes import is_scratch
-from ..._tvm.schedule import rooted, unrooted
+from ..._tvm.schedule import rooted, statements_of
 from ..graph import map_blocks, module_pass, own_functions
 
 
 def _lifted(func: PrimFunc) -> tuple[PrimFunc, list[tir.Buffer]]:
     """Only an allocation of a fixed size, outside every loop."""
-    body = unrooted(func.body)
     kept, buffers = [], []
-    for each in body.seq if isinstance(body, tir.SeqStmt) else [body]:
+    for each in statements_of(func):
         if is_scratch(each) and all(isinstance(n, tir.IntImm) for n in each.buffer.shape):
             buffers.append(each.buffer)
         else:
